@@ -1,0 +1,63 @@
+"""State-space and signal ops, portable Metal kernels and checked Core ML conversion for MLX."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+try:
+    import mlx.core  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        f"MLX has no working back end ({error}): from mlxbridge's source folder run "
+        "`pip install '.[cpu]'`, or '.[cuda12]' or '.[cuda13]' for an NVIDIA GPU"
+    ) from None
+
+if TYPE_CHECKING:
+    from mlxbridge import features, ops, signal, ssm
+    from mlxbridge.diagnostics import status
+    from mlxbridge.errors import ConversionError, KernelError, MLXBridgeError
+    from mlxbridge.lm.patch import patch_mlx_lm
+    from mlxbridge.msl import backend, metal_kernel, patch_metal_kernel
+    from mlxbridge.runtime import Program, compile, convert, load, verify
+
+__all__ = [
+    "ConversionError",
+    "KernelError",
+    "MLXBridgeError",
+    "Program",
+    "backend",
+    "compile",
+    "convert",
+    "features",
+    "load",
+    "metal_kernel",
+    "ops",
+    "patch_metal_kernel",
+    "patch_mlx_lm",
+    "signal",
+    "ssm",
+    "status",
+    "verify",
+]
+
+# Names load on first use, so that importing the package costs next to nothing.
+_HOMES = {
+    "diagnostics": ("status",),
+    "errors": ("ConversionError", "KernelError", "MLXBridgeError"),
+    "lm.patch": ("patch_mlx_lm",),
+    "msl": ("backend", "metal_kernel", "patch_metal_kernel"),
+    "runtime": ("Program", "compile", "convert", "load", "verify"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+            return globals()[name]
+    return import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,30 @@
+"""How every public function takes its array arguments."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import mlx.core as mx
+import numpy as np
+
+ArrayLike: TypeAlias = mx.array | np.ndarray | Sequence[Any] | complex
+
+FLOATS = (mx.float32, mx.float16, mx.bfloat16)
+
+
+def as_float(x: ArrayLike, name: str, *, allow_complex: bool = False) -> mx.array:
+    """Return `x` as float32, float16 or bfloat16 (or complex64); other numbers become float32."""
+    if not isinstance(x, mx.array):
+        host = np.asarray(x)
+        if host.dtype.kind not in "biufc":
+            raise TypeError(f"{name} must hold numbers, not {host.dtype}")
+        narrow = np.complex64 if host.dtype.kind == "c" else np.float32
+        x = mx.array(host if host.dtype == np.float16 else host.astype(narrow, copy=False))
+    dtype = x.dtype
+    if dtype in FLOATS:
+        return x
+    if dtype == mx.complex64:
+        if not allow_complex:
+            raise TypeError(f"{name} must be real, not complex")
+        return x
+    # Only the CPU can read float64.
+    return x.astype(mx.float32, stream=mx.cpu if dtype == mx.float64 else None)

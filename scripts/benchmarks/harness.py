@@ -1,0 +1,89 @@
+"""What every benchmark shares: timing, the check that comes before it, and the table."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from os import cpu_count
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+ON_GPU = mx.default_device().type == mx.gpu
+
+
+def machine() -> str:
+    """The name of the device that MLX runs on."""
+    if ON_GPU:
+        return str(mx.device_info()["device_name"])
+    info = Path("/proc/cpuinfo")
+    names = (
+        [line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line]
+        if info.exists()
+        else []
+    )
+    return f"{names[0] if names else platform.processor()}, {cpu_count()} cores"
+
+
+def measure(run: Callable[[], object], seconds: float = 0.25) -> float:
+    """Median milliseconds of `run`, which must wait for its own work, after two warm-up calls."""
+    run(), run()
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < seconds and len(times) < 500):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times)
+
+
+def latency(call: Callable[[], Any]) -> float:
+    """Milliseconds for one MLX call, waited for."""
+    return measure(lambda: mx.eval(call()))
+
+
+def throughput(call: Callable[[], Any], calls: int = 20) -> float:
+    """Milliseconds per call when `calls` are queued before one wait, as the layers of a model are."""
+    return measure(lambda: mx.eval([call() for _ in range(calls)])) / calls
+
+
+def peak_memory(call: Callable[[], Any]) -> float:
+    """Gigabytes that one MLX call allocates at its peak, results included."""
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.eval(call())
+    return (mx.get_peak_memory() - before) / 1e9
+
+
+@cache
+def copy_bandwidth() -> float:
+    """Gigabytes per second, read plus written, of a large copy on MLX's default device."""
+    x = mx.random.normal((1 << (28 if ON_GPU else 24),))
+    mx.eval(x)
+    return 2 * x.nbytes / throughput(lambda: -x, calls=8) / 1e6
+
+
+def checked_error(result: Any, expected: Any, limit: float) -> float:
+    """Largest error as a share of the expected peak. Past `limit` the benchmark stops."""
+    if isinstance(result, mx.array) and result.dtype == mx.bfloat16:
+        result = result.astype(mx.float32)
+    result, expected = np.asarray(result), np.asarray(expected)
+    if result.shape != expected.shape:
+        raise SystemExit(f"wrong result: shape {result.shape}, expected {expected.shape}")
+    error = float(np.abs(result - expected).max() / np.abs(expected).max())
+    if not error <= limit:
+        raise SystemExit(f"wrong result: error {error:.1e} of peak, limit {limit:.0e}")
+    return error
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print Markdown, a row as soon as it is measured."""
+    print(f"\n{title} ({machine()}, MLX {mx.__version__})\n")
+    print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    for row in rows:
+        print(
+            "| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in row) + " |", flush=True
+        )
