@@ -1,0 +1,1 @@
+"""Graphs of MLX functions: capture, passes, replay and planning. Nothing here knows of Core ML."""

@@ -1,0 +1,121 @@
+"""Turns a function of arrays into a graph, the same on every device."""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxbridge import op
+from mlxbridge.errors import ConversionError
+from mlxbridge.graph.exporter import NotExportable, read_graph, with_placeholders
+from mlxbridge.graph.intercept import CustomRules, RuleUsed, intercepting
+from mlxbridge.graph.ir import Graph
+from mlxbridge.graph.modules import ModuleWatcher
+from mlxbridge.graph.recorder import Recorder, alias
+
+FlatFunction = Callable[..., mx.array | Sequence[mx.array]]
+
+
+class NotStatic(ConversionError):
+    """The function is not a fixed map from inputs to outputs, so no graph can stand for it."""
+
+
+def capture(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
+    """The graph of `fn` for arrays shaped as `inputs`, primitive by primitive."""
+    try:
+        return _capture_with_rules(fn, inputs)
+    except NotExportable:
+        # The culprit may lie behind a lazy constant, such as an array from mx.load. A real run settles those.
+        with _guarding_state(Recorder()):
+            mx.eval(fn(*map(alias, inputs)))
+        return _capture_with_rules(fn, inputs)
+
+
+def _capture_with_rules(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
+    """MLX exports no custom function, so trace without them, keeping any rule that a transform uses."""
+    try:
+        return _capture(fn, inputs, "detect")
+    except RuleUsed:
+        return _capture(fn, inputs, "keep")
+    except NotExportable as error:
+        if error.primitive != "CustomTransforms":
+            raise
+        return _capture(fn, inputs, "skip")
+
+
+def _capture(fn: FlatFunction, inputs: Sequence[mx.array], custom_rules: CustomRules) -> Graph:
+    recorder = Recorder()
+
+    def run(placeholders: list[mx.array]) -> tuple[slice, slice]:
+        given = recorder.keep(placeholders)
+        if custom_rules != "keep":
+            return given, recorder.keep(_traced(fn, recorder, custom_rules, *placeholders))
+        # Mapping over a batch of one rebuilds the graph, gradients and all, with each custom function's body
+        # in its place. The notes would describe the graph before that, so they go to another recorder.
+        mapped = mx.vmap(partial(_traced, fn, Recorder(), custom_rules))
+        return given, recorder.keep([y[0] for y in mapped(*(x[None] for x in placeholders))])
+
+    try:
+        given, results = with_placeholders(run, inputs)
+    except ValueError as error:
+        _explain(error)
+        raise
+    nodes, values = read_graph(recorder.arrays) if recorder.arrays else ([], [])
+    recorder.annotate(nodes, values)
+    for value in values[given]:
+        value.data = None
+    return Graph(values[given], nodes, values[results]).pruned()
+
+
+def _traced(
+    fn: FlatFunction, recorder: Recorder, custom_rules: CustomRules, *inputs: mx.array
+) -> list[mx.array]:
+    def trace_op(called: op.Op, portable: op.Form, operands: op.Operands) -> op.Arrays:
+        with recorder.within(called.name, operands, called.float32) as results:
+            results.extend(portable(*operands))
+        return tuple(results)
+
+    token = op.tracer.set(trace_op)
+    try:
+        with intercepting(recorder, custom_rules), _guarding_state(recorder):
+            outputs = fn(*inputs)
+    finally:
+        op.tracer.reset(token)
+    return [outputs] if isinstance(outputs, mx.array) else list(outputs)
+
+
+@contextmanager
+def _guarding_state(recorder: Recorder) -> Iterator[None]:
+    """Refuse a function whose next call would differ from this one, and leave its modules as they were."""
+    watcher, key = ModuleWatcher(recorder), mx.random.state[0]  # type: ignore[attr-defined]
+    with watcher.watching():
+        yield
+    training = any(module.training for module in watcher.called.values())
+    advice = "A module is in training mode: call .eval() on it. Otherwise " if training else "To convert it, "
+    if mx.random.state[0] is not key:  # type: ignore[attr-defined]
+        raise NotStatic(
+            "The function draws random numbers, and a program would repeat one draw for ever. "
+            f"{advice}pass the random values, or a key, as an input."
+        )
+    if watcher.changed:
+        raise NotStatic(
+            f"The function overwrites {', '.join(watcher.changed[:4])}, which a program would freeze. "
+            f"{advice}pass that state in and return it."
+        )
+
+
+def _explain(error: ValueError) -> None:
+    """Raise a clearer error in place of MLX's, if it is one that tracing causes."""
+    if "[eval]" in str(error):
+        ours = Path(__file__).parent
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent != ours]
+        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        raise NotStatic(
+            f"The function reads the value of an array that depends on its inputs{place}. A program cannot "
+            "hold Python control flow that depends on data: use mx.where, or convert each branch."
+        ) from error
+    if "Not implemented for" in str(error):
+        raise ConversionError(f"MLX cannot transform part of the function while tracing it: {error}") from error

@@ -1,0 +1,239 @@
+"""Stands in for the MLX functions that would trace differently on another device, or not export at all.
+
+The stand-ins are installed while any thread traces, and act only in the threads that do.
+"""
+
+import gc
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import Any, Literal
+
+import mlx.core as mx
+
+from mlxbridge.graph.recorder import Recorder
+
+Function = Callable[..., Any]
+
+# What to do with an mx.custom_function: find out whether a transform uses its rules, call the function
+# that it wraps, or leave it be.
+CustomRules = Literal["detect", "skip", "keep"]
+
+# Functions that use a primitive which MLX does not export. Each is captured whole, and runs in MLX.
+HOST_FUNCTIONS: dict[str, Any] = {
+    **dict.fromkeys(("det", "lu", "lu_factor", "slogdet", "solve"), mx.linalg),
+    **dict.fromkeys(("from_fp8", "gather_qqmm", "qqmm", "segmented_mm", "to_fp8"), mx),
+}
+
+
+class RuleUsed(Exception):
+    """A transform reached a custom function, so its rules matter."""
+
+
+@dataclass
+class _Trace:
+    recorder: Recorder
+    custom_rules: CustomRules
+    # By id, with the function itself so that the id is not reused.
+    transparent: dict[int, tuple[Function, bool]] = field(default_factory=dict)
+
+
+_trace: ContextVar[_Trace | None] = ContextVar("trace", default=None)
+
+
+def _on_cpu(trace: _Trace, real: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The CPU decomposes what a GPU keeps fused."""
+    kwargs.pop("force_fused", None)
+    return real(*args, **{**kwargs, "stream": mx.cpu})
+
+
+def _rms_norm(trace: _Trace, real: Function, /, x: Any, weight: Any, eps: float, **_: Any) -> mx.array:
+    y = real(x, weight, eps, stream=mx.cpu)
+    trace.recorder.region("RMSNorm", [a.astype(y.dtype) for a in (x, weight) if a is not None], y, eps=eps)
+    return y
+
+
+def _layer_norm(
+    trace: _Trace, real: Function, /, x: Any, weight: Any, bias: Any, eps: float, **_: Any
+) -> mx.array:
+    y = real(x, weight, bias, eps, stream=mx.cpu)
+    weight = mx.ones(x.shape[-1]) if weight is None else weight
+    bias = mx.zeros(x.shape[-1]) if bias is None else bias
+    trace.recorder.region("LayerNorm", [a.astype(y.dtype) for a in (x, weight, bias)], y, eps=eps)
+    return y
+
+
+def _dequantize(
+    trace: _Trace,
+    real: Function,
+    /,
+    w: mx.array,
+    scales: mx.array,
+    biases: mx.array | None = None,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: str = "affine",
+    **options: Any,
+) -> mx.array:
+    y = _on_cpu(trace, real, w, scales, biases, group_size, bits, mode, **options)
+    if options.get("global_scale") is None:
+        width = y.shape[-1]
+        layout = {"group_size": width // scales.shape[-1], "bits": 32 * w.shape[-1] // width, "mode": mode}
+        trace.recorder.region("Dequantize", [w, scales, biases], y, **layout)
+    return y
+
+
+def _host(name: str, trace: _Trace, real: Function, /, *args: Any, **kwargs: Any) -> Any:
+    # Determinants up to 3 x 3 are plain arithmetic, which exports and has a gradient.
+    if name.endswith("det") and args and args[0].shape[-1] <= 3:
+        return real(*args, **kwargs)
+    results = real(*args, **kwargs)
+    like = [results] if isinstance(results, mx.array) else results
+    kwargs.pop("stream", None)
+    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    arrays = {key: x for key, x in given.items() if isinstance(x, mx.array)}
+    outputs = _opaque(list(arrays.values()), like)
+    # A dtype argument only ever sets the result's dtype, which replay restores.
+    settings = tuple((key, x) for key, x in given.items() if not isinstance(x, mx.array | mx.Dtype))
+    trace.recorder.region("Host", arrays, outputs, name=name, operands=tuple(arrays), settings=settings)
+    return outputs[0] if isinstance(results, mx.array) else type(results)(outputs)
+
+
+def _opaque(inputs: list[mx.array], like: list[mx.array]) -> list[mx.array]:
+    """Results of a kernel that never runs. Unlike arithmetic in its place, it refuses every transform."""
+    names = [f"a{i}" for i in range(len(inputs))], [f"b{i}" for i in range(len(like))]
+    kernel: Any = mx.fast.metal_kernel("host", *names, source="")
+    return kernel(
+        inputs=inputs,
+        output_shapes=[y.shape for y in like],
+        output_dtypes=[y.dtype for y in like],
+        grid=(1, 1, 1),
+        threadgroup=(1, 1, 1),
+    )
+
+
+def _invert(trace: _Trace, real: Function, /, x: Any, **kwargs: Any) -> mx.array:
+    if not isinstance(x, mx.array) or not mx.issubdtype(x.dtype, mx.integer):
+        return real(x, **kwargs)
+    return x ^ mx.array(-1).astype(x.dtype)
+
+
+def _wrapped_by(wrapper: Any) -> Function:
+    """MLX shows the function inside one of its wrappers to the garbage collector alone."""
+    return next(x for x in gc.get_referents(wrapper) if x is not type(wrapper))
+
+
+def _custom_function(trace: _Trace, real: Function, custom: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if trace.custom_rules == "keep":
+        return real(custom, *args, **kwargs)
+    if trace.custom_rules == "skip":
+        return _wrapped_by(custom)(*args, **kwargs)
+
+    def on_rule(*_: Any) -> None:
+        raise RuleUsed
+
+    spy = mx.custom_function(_wrapped_by(custom))
+    spy.vjp(on_rule), spy.jvp(on_rule), spy.vmap(on_rule)
+    return real(spy, *args, **kwargs)
+
+
+def _transformed(trace: _Trace, real: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Look through mx.compile and mx.checkpoint, which change no value but leave primitives of their own."""
+    if id(wrapper) not in trace.transparent:
+        trace.transparent[id(wrapper)] = wrapper, _is_transparent(partial(real, wrapper))
+    if trace.transparent[id(wrapper)][1]:
+        return _wrapped_by(wrapper)(*args, **kwargs)
+    return real(wrapper, *args, **kwargs)
+
+
+def _is_transparent(call: Function) -> bool:
+    """All of MLX's wrappers share a type, but only grad and vmap refuse a call that has no arguments."""
+
+    class Reached(BaseException):
+        pass
+
+    def stop(frame: Any, event: str, _: Any) -> None:
+        if event == "call":
+            raise Reached
+
+    previous = sys.getprofile()
+    try:
+        sys.setprofile(stop)
+        call()
+    except (ValueError, RuntimeError):
+        return False
+    except (Reached, TypeError):
+        pass
+    finally:
+        sys.setprofile(previous)
+    return True
+
+
+_STAND_INS: list[tuple[Any, str, Function]] = [
+    (mx.fast, "rms_norm", _rms_norm),
+    (mx.fast, "layer_norm", _layer_norm),
+    (mx.fast, "rope", _on_cpu),
+    (mx.fast, "scaled_dot_product_attention", _on_cpu),
+    (mx.fast, "cross_entropy", _on_cpu),
+    (mx.fast, "gated_delta_update", _on_cpu),
+    (mx, "quantize", _on_cpu),
+    (mx, "dequantize", _dequantize),
+    (mx, "contiguous", lambda trace, real, x, *_, **__: x.astype(x.dtype)),
+    (mx, "bitwise_invert", _invert),
+    (mx.array, "__invert__", _invert),
+    # Libraries ask these before they choose a kernel over their plain form, which is the one that converts.
+    (mx.metal, "is_available", lambda trace, real: False),
+    (mx.cuda, "is_available", lambda trace, real: False),
+    (mx.custom_function, "__call__", _custom_function),
+    (type(mx.checkpoint(abs)), "__call__", _transformed),
+    *((owner, name, partial(_host, name)) for name, owner in HOST_FUNCTIONS.items()),
+]
+
+
+def _dispatching(real: Function, stand_in: Function) -> Function:
+    @wraps(real)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        trace = _trace.get()
+        return real(*args, **kwargs) if trace is None else stand_in(trace, real, *args, **kwargs)
+
+    return dispatch
+
+
+class _Installation:
+    """Counts the traces under way: the first installs the stand-ins, and the last removes them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._traces = 0
+        self._replaced: list[tuple[Any, str, Function]] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._traces += 1
+            if self._traces == 1:
+                for owner, name, stand_in in _STAND_INS:
+                    self._replaced.append((owner, name, real := getattr(owner, name)))
+                    setattr(owner, name, _dispatching(real, stand_in))
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._traces -= 1
+            while self._replaced and not self._traces:
+                setattr(*self._replaced.pop())
+
+
+_installation = _Installation()
+
+
+@contextmanager
+def intercepting(recorder: Recorder, custom_rules: CustomRules) -> Iterator[None]:
+    token = _trace.set(_Trace(recorder, custom_rules))
+    try:
+        with _installation:
+            yield
+    finally:
+        _trace.reset(token)

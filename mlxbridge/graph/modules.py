@@ -1,0 +1,96 @@
+"""Watches the modules that a traced function calls: their paths, and what they do to their own state."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxbridge.graph.recorder import Recorder, Scope, alias
+
+
+class ModuleWatcher:
+    """Sees calls through Python's profiling hook, which belongs to one thread and changes no class.
+
+    Attributes:
+        called: The modules that ran, by path.
+        changed: Paths of the arrays that a module overwrote while it ran.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.called: dict[str, nn.Module] = {}
+        self.changed: list[str] = []
+        self._recorder = recorder
+        self._frames: list[FrameType] = []
+        self._paths: dict[int, str] = {}
+        self._saved: list[tuple[nn.Module, dict[str, Any], dict[str, mx.array]]] = []
+        self._updated: set[int] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """On exit, every module seen holds the arrays that it held before."""
+        previous = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            # Before Python 3.12, cProfile's hook is not callable and must reinstall itself.
+            previous.enable() if hasattr(previous, "enable") else sys.setprofile(previous)  # type: ignore[union-attr]
+            self._restore()
+
+    def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
+        if event == "return":
+            if self._frames and frame is self._frames[-1]:
+                self._frames.pop()
+                self._recorder.leave(result)
+        elif event == "call" and frame.f_code.co_name in ("__call__", "update"):
+            arguments = dict(frame.f_locals)
+            module = arguments.pop("self", None)
+            if isinstance(module, nn.Module):
+                self._on_method(module, frame, arguments)
+
+    def _on_method(self, module: nn.Module, frame: FrameType, arguments: dict[str, Any]) -> None:
+        if id(module) not in self._paths:
+            self._adopt(module)
+        if frame.f_code.co_name == "update":
+            self._updated.update(map(id, module.modules()))
+            return
+        path = self._paths[id(module)]
+        self.called.setdefault(path or type(module).__name__, module)
+        self._frames.append(frame)
+        self._recorder.enter(Scope(path, self._recorder.scope.float32), arguments)
+
+    def _adopt(self, root: nn.Module) -> None:
+        for path, module in root.named_modules():
+            if id(module) not in self._paths:
+                self._paths[id(module)] = path
+                arrays = {key: alias(x) for key, x in module.items() if isinstance(x, mx.array)}
+                self._saved.append((module, dict(module), arrays))
+                # A lazy weight would otherwise be exported as the graph that makes it.
+                _evaluates(list(arrays.values()))
+
+    def _restore(self) -> None:
+        for module, entries, arrays in self._saved:
+            for key, before in arrays.items():
+                in_place = not _evaluates(entries[key]) and _evaluates(before)
+                if in_place:
+                    entries[key][...] = before
+                now = module.get(key)
+                # A private table that is rebuilt from constants is a cache, not state.
+                replaced = now is not entries[key] and not (key.startswith("_") and _evaluates(now))
+                if (in_place or replaced) and id(module) not in self._updated:
+                    self.changed.append(f"{self._paths[id(module)] or type(module).__name__}.{key}")
+            for key in [key for key in module if key not in entries and not _evaluates(module[key])]:
+                module[key] = None
+            dict.update(module, entries)
+
+
+def _evaluates(tree: Any) -> bool:
+    """Evaluate `tree`, unless it depends on the trace's placeholders."""
+    with suppress(ValueError):
+        mx.eval(tree)
+        return True
+    return False

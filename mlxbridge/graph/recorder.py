@@ -1,0 +1,99 @@
+"""Notes taken while a function is traced: which module made what, and which results are one larger op.
+
+A note only keeps hold of arrays, which capture exports beside the function's results. The traced graph
+is untouched, so `mx.grad` and `mx.vmap` work on it as ever.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlxbridge.graph.ir import Node, Value
+
+
+class Scope(NamedTuple):
+    path: str = ""
+    float32: bool = False
+
+
+class _Region(NamedTuple):
+    op: str
+    attrs: dict[str, Any]
+    inputs: slice
+    outputs: slice
+
+
+@dataclass
+class Recorder:
+    arrays: list[mx.array] = field(default_factory=list)
+    _scopes: list[Scope] = field(default_factory=lambda: [Scope()])
+    # For each kept array, the scope that was open when it was kept.
+    _kept_in: list[Scope] = field(default_factory=list)
+    _regions: list[_Region] = field(default_factory=list)
+
+    @property
+    def scope(self) -> Scope:
+        return self._scopes[-1]
+
+    def keep(self, tree: Any) -> slice:
+        """Hold the arrays in `tree`, and return their place among all that are held."""
+        start = len(self.arrays)
+        for array in _arrays_in(tree):
+            self.arrays.append(alias(array))
+            self._kept_in.append(self.scope)
+        return slice(start, len(self.arrays))
+
+    def enter(self, scope: Scope, inputs: Any) -> None:
+        self.keep(inputs)
+        self._scopes.append(scope)
+
+    def leave(self, outputs: Any) -> None:
+        self.keep(outputs)
+        self._scopes.pop()
+
+    @contextmanager
+    def within(self, name: str, inputs: Any, float32: bool = False) -> Iterator[list[Any]]:
+        """A scope inside the present one. The block appends its results to the list."""
+        outer, results = self.scope, list[Any]()
+        self.enter(Scope(f"{outer.path}.{name}".lstrip("."), float32 or outer.float32), inputs)
+        try:
+            yield results
+        finally:
+            self.leave(results)
+
+    def region(self, op: str, inputs: Any, outputs: Any, **attrs: Any) -> None:
+        """Declare that `outputs`, however MLX computed them, are `op` of `inputs`."""
+        self._regions.append(_Region(op, attrs, self.keep(inputs), self.keep(outputs)))
+
+    def annotate(self, nodes: Sequence[Node], values: Sequence[Value]) -> None:
+        """Apply the notes to the exported `nodes`, given the value of each held array."""
+        position = {value: i for i, node in enumerate(nodes) for value in node.outputs}
+        done = 0
+        for value, scope in zip(values, self._kept_in, strict=True):
+            end = position.get(value, -1) + 1
+            for node in nodes[done:end]:
+                node.path, node.float32 = scope
+            done = max(done, end)
+        for op, attrs, inputs, outputs in self._regions:
+            results = tuple(values[outputs])
+            # An evaluated result is a constant, with no node to replace.
+            if results[0] in position and (node := nodes[position[results[0]]]).outputs == results:
+                node.op, node.attrs, node.inputs = op, attrs, tuple(values[inputs])
+
+
+def alias(array: mx.array) -> mx.array:
+    """Another handle on the same array, which `array += 1` leaves as it was."""
+    return array.astype(array.dtype)
+
+
+def _arrays_in(tree: Any) -> Iterable[mx.array]:
+    if isinstance(tree, mx.array):
+        yield tree
+    elif isinstance(tree, list | tuple):
+        for item in tree:
+            yield from _arrays_in(item)
+    elif type(tree) is dict:
+        yield from _arrays_in(list(tree.values()))
