@@ -118,4 +118,6 @@ def _explain(error: ValueError) -> None:
             "hold Python control flow that depends on data: use mx.where, or convert each branch."
         ) from error
     if "Not implemented for" in str(error):
-        raise ConversionError(f"MLX cannot transform part of the function while tracing it: {error}") from error
+        raise ConversionError(
+            f"MLX cannot transform part of the function while tracing it: {error}"
+        ) from error

@@ -124,7 +124,8 @@ def _invert(trace: _Trace, real: Function, /, x: Any, **kwargs: Any) -> mx.array
 
 def _wrapped_by(wrapper: Any) -> Function:
     """MLX shows the function inside one of its wrappers to the garbage collector alone."""
-    return next(x for x in gc.get_referents(wrapper) if x is not type(wrapper))
+    held = [x for x in gc.get_referents(wrapper) if x is not type(wrapper)]
+    return held[0 if isinstance(wrapper, mx.custom_function) else -1]
 
 
 def _custom_function(trace: _Trace, real: Function, custom: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -151,7 +152,7 @@ def _transformed(trace: _Trace, real: Function, wrapper: Any, /, *args: Any, **k
 
 
 def _is_transparent(call: Function) -> bool:
-    """All of MLX's wrappers share a type, but only grad and vmap refuse a call that has no arguments."""
+    """All of MLX's wrappers share a type, but only grad and vmap refuse a lone keyword, as "[grad] ..."."""
 
     class Reached(BaseException):
         pass
@@ -163,10 +164,10 @@ def _is_transparent(call: Function) -> bool:
     previous = sys.getprofile()
     try:
         sys.setprofile(stop)
-        call()
-    except (ValueError, RuntimeError):
-        return False
-    except (Reached, TypeError):
+        call(mlxbridge_probe=None)
+    except (ValueError, TypeError) as error:
+        return not str(error).startswith("[")
+    except Reached:
         pass
     finally:
         sys.setprofile(previous)

@@ -100,4 +100,6 @@ def subgraph(nodes: list[Node], outputs: Iterable[Value]) -> Graph:
     """A graph of `nodes`, whose inputs are the variables that they read but do not make."""
     made = {value for node in nodes for value in node.outputs}
     read = dict.fromkeys(value for node in nodes for value in node.inputs)
-    return Graph([value for value in read if value not in made and not value.is_constant], nodes, list(outputs))
+    return Graph(
+        [value for value in read if value not in made and not value.is_constant], nodes, list(outputs)
+    )
