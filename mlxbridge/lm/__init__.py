@@ -1,0 +1,1 @@
+"""Language models from mlx-lm: patching, export and generation."""

@@ -1,0 +1,57 @@
+"""Checks and conversions that the state-space functions share."""
+
+import math
+
+import mlx.core as mx
+
+from mlxbridge.arrays import ArrayLike, as_float
+
+Shape = tuple[int, ...]
+
+
+def sequence(x: ArrayLike, name: str, *axes: str) -> mx.array:
+    """`x` as a float array that has the named trailing axes."""
+    x = as_float(x, name)
+    if x.ndim < len(axes):
+        raise ValueError(f"{name} must have shape [..., {', '.join(axes)}]; got {x.shape}")
+    return x
+
+
+def shaped(x: ArrayLike, name: str, shape: Shape) -> mx.array:
+    """`x` as a float array of exactly this shape."""
+    x = as_float(x, name)
+    if x.shape != shape:
+        raise ValueError(f"{name} must have shape {shape} to match the other arguments; got {x.shape}")
+    return x
+
+
+def shaped_or_zeros(x: ArrayLike | None, name: str, shape: Shape, dtype: mx.Dtype = mx.float32) -> mx.array:
+    return mx.zeros(shape, dtype) if x is None else shaped(x, name, shape).astype(dtype)
+
+
+def step_mask(mask: ArrayLike | None, steps: Shape) -> mx.array | None:
+    """`mask` as booleans of shape `steps`, which is [..., L]; its batch axes may broadcast."""
+    if mask is None:
+        return None
+    mask = mx.array(mask)
+    fits = 1 <= mask.ndim <= len(steps) and mask.shape[-1] == steps[-1]
+    if not fits or any(
+        size not in (1, full) for size, full in zip(mask.shape[::-1], steps[::-1], strict=False)
+    ):
+        raise ValueError(f"mask must have shape {steps}, a value per step; got {mask.shape}")
+    return mx.broadcast_to(mask.astype(mx.bool_), steps)
+
+
+def masked(mask: mx.array, x: mx.array) -> mx.array:
+    """`x` with zeros at masked steps. Selecting, unlike multiplying, also removes NaN padding."""
+    return mx.where(mask.reshape(*mask.shape, *(1,) * (x.ndim - mask.ndim)), x, 0)
+
+
+def skipped(mask: mx.array, d: mx.array, x: mx.array) -> mx.array:
+    """The skip term d·x of the masked steps, whose x the scan does not see."""
+    return (d * masked(~mask, x)).astype(x.dtype)
+
+
+def one_batch_axis(batch: Shape, *arrays: mx.array) -> list[mx.array]:
+    """Merge the leading axes `batch` of each array into one."""
+    return [x.reshape(math.prod(batch), *x.shape[len(batch) :]) for x in arrays]

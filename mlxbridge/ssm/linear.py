@@ -1,0 +1,165 @@
+"""The first-order recurrence h[t] = a[t]·h[t−1] + b[t]."""
+
+import math
+
+import mlx.core as mx
+from numpy.lib.array_utils import normalize_axis_index
+
+from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.msl import Kernel, Target
+from mlxbridge.op import Arrays, Op
+from mlxbridge.ops.sums import long_sum
+from mlxbridge.ssm.geometry import ceil_div
+
+_KERNEL = Kernel(
+    "linear_scan", inputs=("a", "b", "initial", "ends", "states", "span"), outputs=("h", "extra")
+)
+
+_THREADS = 256
+_RUN = 8
+# With fewer groups than this a GPU is part idle, so time is cut into spans as well.
+_ENOUGH_GROUPS = 256
+_LARGEST = 3e38
+
+
+def linear_scan(
+    a: ArrayLike, b: ArrayLike, initial: ArrayLike | None = None, axis: int = -1, reverse: bool = False
+) -> mx.array:
+    """Every h[t] = a[t]·h[t−1] + b[t] along `axis`, real or complex.
+
+    Args:
+        a, b: Broadcast against each other, so a constant factor may be a scalar.
+        initial: The state before the first step; broadcasts to the shape without `axis`. Default zero.
+        reverse: Run from the last step to the first: h[t] = a[t]·h[t+1] + b[t].
+
+    Returns:
+        h, in b's dtype, or complex64 if any argument is complex. The state is float32 throughout.
+    """
+    a, b = as_float(a, "a", allow_complex=True), as_float(b, "b", allow_complex=True)
+    initial = as_float(0.0 if initial is None else initial, "initial", allow_complex=True)
+    shape = tuple(mx.broadcast_shapes(a.shape, b.shape))
+    axis = normalize_axis_index(axis, len(shape))
+    before, after = shape[:axis], shape[axis + 1 :]
+    try:
+        initial = mx.broadcast_to(initial, before + after)
+    except ValueError:
+        raise ValueError(f"initial must broadcast to shape {before + after}; got {initial.shape}") from None
+    if mx.complex64 in (a.dtype, b.dtype, initial.dtype):
+        a, b = a.astype(mx.complex64), b.astype(mx.complex64)
+    if 0 in shape:
+        return mx.broadcast_to(b, shape)
+
+    # A factor that is the same for the whole batch, or at every step, is not copied out.
+    a = a.reshape((1,) * (len(shape) - a.ndim) + a.shape)
+    a_before = before if math.prod(a.shape[:axis]) > 1 else a.shape[:axis]
+    inner = math.prod(after)
+    (h,) = LINEAR_SCAN(
+        mx.broadcast_to(a, (*a_before, a.shape[axis], *after)).reshape(-1, a.shape[axis], inner),
+        mx.broadcast_to(b, shape).reshape(-1, shape[axis], inner),
+        initial.reshape(-1, inner).astype(_state_dtype(b)),
+        reverse=bool(reverse),
+    )
+    return h.reshape(shape)
+
+
+def _state_dtype(b: mx.array) -> mx.Dtype:
+    return mx.complex64 if b.dtype == mx.complex64 else mx.float32
+
+
+def scan_in_pairs(a: mx.array, b: mx.array, initial: mx.array) -> mx.array:
+    """The recurrence along axis 1, in plain MLX ops: linear work, and depth that grows as log L."""
+    first = a[:, :1] * initial[:, None] + b[:, :1]
+    length = b.shape[1]
+    if length == 1:
+        return first
+    # Each pair of steps is one step of a scan half as long, which gives the odd states.
+    even, odd = slice(0, length - 1, 2), slice(1, None, 2)
+    odd_states = scan_in_pairs(_bounded(a[:, odd] * a[:, even]), a[:, odd] * b[:, even] + b[:, odd], initial)
+    if length == 2:
+        return mx.concatenate([first, odd_states], axis=1)
+    even_states = mx.concatenate(
+        [first, a[:, 2::2] * odd_states[:, : (length - 1) // 2] + b[:, 2::2]], axis=1
+    )
+    states = mx.stack([even_states[:, : length // 2], odd_states], axis=2).flatten(1, 2)
+    return mx.concatenate([states, even_states[:, -1:]], axis=1) if length % 2 else states
+
+
+def _bounded(product: mx.array) -> mx.array:
+    """A product of many factors above 1 may overflow while the state that it multiplies is still zero."""
+    return product if product.dtype == mx.complex64 else mx.clip(product, -_LARGEST, _LARGEST)
+
+
+def _portable(a: mx.array, b: mx.array, initial: mx.array, *, reverse: bool) -> Arrays:
+    order = slice(None, None, -1 if reverse else 1)
+    factors = mx.broadcast_to(a.astype(initial.dtype), (a.shape[0], *b.shape[1:]))
+    h = scan_in_pairs(factors[:, order], b.astype(initial.dtype)[:, order], initial)
+    return (h[:, order].astype(b.dtype),)
+
+
+def run_kernel(
+    target: Target,
+    a: mx.array,
+    b: mx.array,
+    initial: mx.array,
+    *,
+    reverse: bool,
+    states: mx.array | None = None,
+) -> Arrays:
+    """The scan of b [outer, L, inner]. Given the forward `states`, the adjoint scan and a's gradient."""
+    is_complex, adjoint = b.dtype == mx.complex64, states is not None
+    operands = [a, b, initial, b if states is None else states]
+    a, b, initial, states = (x.view(mx.float32) if is_complex else x for x in operands)
+    outer, length, inner = b.shape
+    width, across, run, tile = _layout(target, inner, is_complex)
+    blocks = ceil_div(inner, width * across)
+    wanted = (
+        1
+        if target == "cpu" or 2 * outer * blocks > _ENOUGH_GROUPS
+        else 4 * _ENOUGH_GROUPS // (outer * blocks)
+    )
+    span = tile * max(4, ceil_div(length, wanted * tile))
+    spans = ceil_div(length, span)
+    template = {"WIDTH": width, "ACROSS": across, "RUN": run, "COMPLEX": is_complex}
+    template |= {"REVERSE": reverse, "ADJOINT": adjoint}
+
+    def launch(ends: mx.array, outputs: list[tuple[tuple[int, ...], mx.Dtype]], summary: bool) -> Arrays:
+        found = _KERNEL(
+            target,
+            [a, b, initial, ends, states, min(span, length)],
+            outputs,
+            groups=(blocks, spans, outer),
+            threads=_THREADS,
+            template={**template, "SUMMARY": summary},
+        )
+        return tuple(x.view(mx.complex64) if is_complex else x for x in found)
+
+    ends = initial
+    if spans > 1:
+        added, kept = launch(initial, [((outer, spans, inner), mx.float32)] * 2, summary=True)
+        ends = run_kernel(target, kept, added, mx.zeros_like(operands[2]), reverse=False)[0].view(mx.float32)
+    extra = (b.shape, a.dtype) if adjoint else ((2,), mx.float32)
+    return launch(ends, [(b.shape, b.dtype), extra], summary=False)[: 1 + adjoint]
+
+
+def _layout(target: Target, inner: int, is_complex: bool) -> tuple[int, int, int, int]:
+    """Floats per thread, threads across the columns, steps per thread, and steps per group."""
+    parts = 2 if is_complex else 1
+    if target == "cpu":
+        return (parts if inner == parts else 8 if inner < 32 else 32), 1, 1, 1
+    across = 1 if inner == parts else 4 if inner < 16 * parts else 32
+    return parts, across, _RUN, _THREADS // across * _RUN
+
+
+def _backward(
+    target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays, *, reverse: bool
+) -> Arrays:
+    a, _, initial = operands
+    db, da = run_kernel(target, a, cotangents[0], initial, reverse=not reverse, states=outputs[0])
+    shared = [axis for axis in (0, 1) if a.shape[axis] < da.shape[axis]]
+    for axis in shared:
+        da = mx.expand_dims(long_sum(da.astype(initial.dtype), axis), axis)
+    first = -1 if reverse else 0
+    return da, db, mx.conj(a[:, first].astype(initial.dtype)) * db[:, first]
+
+
+LINEAR_SCAN = Op("linear_scan", _portable, run_kernel, _backward, float32=True)

@@ -1,0 +1,75 @@
+"""Values and gradients of every state-space function against float64, on every path."""
+
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+import ssm.reference as reference
+from parity import Case, parity
+
+from mlxbridge import ssm
+
+BF16, F16 = mx.bfloat16, mx.float16
+
+
+def case(function, name, inputs, dtype=mx.float32, op=None, options=None, **more):
+    ours, oracle = (partial(getattr(home, function), **options or {}) for home in (ssm, reference))
+    if function.endswith(("ssm_scan", "update", "selective_scan")):
+        more["out_dtypes"] = [dtype, mx.float32]
+    return Case(f"{function} {name}", ours, oracle, inputs, [op or function], dtype, **more)
+
+
+def scan(name, *sizes, mask=False, **more):
+    inputs = reference.scan_inputs(*sizes)
+    return case(
+        "ssm_scan", name, (*inputs, reference.random_mask(*sizes[0], sizes[1])) if mask else inputs, **more
+    )
+
+
+def selective(name, *sizes, mask=False, **more):
+    inputs = reference.selective_inputs(*sizes)
+    if mask:
+        inputs = (*inputs, reference.random_mask(*sizes[0], sizes[1]))
+    return case("selective_scan", name, inputs, **more)
+
+
+def linear(name, a_shape, b_shape, axis, reverse=False, turning=False, **more):
+    start = np.delete(np.broadcast_shapes(a_shape, b_shape), axis)
+    a, b, initial, angle, imaginary = reference.normal(a_shape, b_shape, start, a_shape, b_shape)
+    a = np.tanh(a + 2)
+    if turning:
+        a, b, initial = a * np.exp(1j * angle), b + 1j * imaginary, initial * (1 - 2j)
+    return case("linear_scan", name, (a, b, initial), options={"axis": axis, "reverse": reverse}, **more)
+
+
+def conv(name, *sizes, activation="silu", **more):
+    return case(
+        "causal_conv1d", name, reference.conv_inputs(*sizes), options={"activation": activation}, **more
+    )
+
+
+CASES = [
+    scan("three chunks, masked", (2,), 263, 4, 5, 2, 7, mask=True),
+    scan("several tiles", (), 70, 1, 67, None, 65),
+    scan("one value", (1,), 1, 1, 1, 1, 1),
+    scan("two teams of heads", (1, 1), 7, 9, 8, 1, 8, dtype=BF16),
+    case("ssm_update", "prefill", reference.update_inputs(2, 130, 4, 5, 2, 7), op="ssm_scan"),
+    case("ssm_update", "float16", reference.update_inputs(1, 8, 2, 3, 1, 4), F16, op="ssm_scan"),
+    selective("three chunks, masked", (2,), 70, 37, 5, mask=True),
+    selective("one value", (), 1, 1, 1),
+    selective("two blocks", (1,), 7, 131, 8, dtype=BF16),
+    selective("float16", (1, 2), 8, 7, 1, dtype=F16),
+    linear("channels last", (2, 300, 37), (2, 300, 37), 1),
+    linear("time last, reverse", (3, 2100), (3, 2100), -1, reverse=True),
+    linear("complex, constant factor", (5,), (2, 63, 5), 1, turning=True),
+    linear("one value", (1,), (1,), 0),
+    linear("bfloat16", (7, 1), (7, 8), 0, dtype=BF16),
+    conv("awkward", (2,), 37, 131, 4),
+    conv("one token", (), 1, 1, 3, activation=None, dtype=F16),
+    conv("shorter than its state", (1, 2), 2, 7, 4, dtype=BF16),
+]
+
+
+@parity(CASES)
+def test_parity(case, path):
+    case.check(path)
