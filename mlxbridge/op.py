@@ -63,7 +63,9 @@ class Op:
         if self.kernel is None or current_backend() == "portable":
             _note(self.name, "portable")
             return self.portable(*operands, **static)
-        return _bind(self, choose_target(), **static)(*operands)
+        present = tuple([i for i, x in enumerate(operands) if x is not None])
+        run = _bind(self, choose_target(), len(operands), present, **static)
+        return run(*operands) if len(present) == len(operands) else run(*[operands[i] for i in present])
 
 
 def _note(name: str, path: str) -> None:
@@ -73,16 +75,22 @@ def _note(name: str, path: str) -> None:
 
 
 @lru_cache(maxsize=1024, typed=True)
-def _bind(op: Op, target: Target, /, **static: Hashable) -> Form:
+def _bind(op: Op, target: Target, count: int, present: tuple[int, ...], /, **static: Hashable) -> Form:
+    """The op as a function of the operands that are not None: MLX's rules miscount any other argument."""
     assert op.kernel is not None
-    return _transformable(
-        op.name,
-        target,
-        partial(op.portable, **static),
-        partial(op.kernel, target, **static),
-        op.backward and partial(op.backward, target, **static),
-        op.batched,
-    )
+    kernel: Form = partial(op.kernel, target, **static)
+    portable: Form = partial(op.portable, **static)
+    if len(present) < count:
+        kernel, portable = (_restricted(form, [None] * count, present) for form in (kernel, portable))
+
+    def backward(arrays: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
+        assert op.backward is not None
+        operands = _replaced([None] * count, present, arrays)
+        grads = op.backward(target, operands, cotangents, outputs, **static)
+        return tuple(_gradient_for(x, grads[i]) for i, x in zip(present, arrays, strict=True))
+
+    batched = [at for at, i in enumerate(present) if i in op.batched]
+    return _transformable(op.name, target, portable, kernel, backward if op.backward else None, batched)
 
 
 def _transformable(
@@ -90,60 +98,57 @@ def _transformable(
     target: Target,
     portable: Form,
     kernel: Form,
-    backward: Callable[..., Operands] | None = None,
+    backward: Callable[[Arrays, Arrays, Arrays], Arrays] | None = None,
     batched: Collection[int] = (),
 ) -> Form:
     """Give a kernel a rule for every transform, since MLX sees a host kernel's result as a constant."""
 
     @mx.custom_function
-    def run(*operands: mx.array | None) -> Arrays:
-        try:
-            # MLX's kernels take no empty arrays.
-            if all(x is None or x.size for x in operands):
-                outputs = tuple(kernel(*operands))
+    def run(*arrays: mx.array) -> Arrays:
+        # MLX's kernels take no empty arrays.
+        if all([x.size for x in arrays]):
+            try:
+                outputs = tuple(kernel(*arrays))
+            except CannotLaunch:
+                pass
+            else:
                 _note(name, target)
                 return outputs
-        except CannotLaunch:
-            pass
         _note(name, "portable")
-        return tuple(portable(*operands))
+        return tuple(portable(*arrays))
 
     @run.vjp
-    def _(primals: Any, cotangents: Any, outputs: Any) -> Operands:
-        operands = _as_tuple(primals)
-        count, ends = len(operands), len(operands) + len(outputs)
-        present = [i for i, x in enumerate(operands) if x is not None]
+    def _(primals: Any, cotangents: Arrays, outputs: Arrays) -> Arrays:
+        arrays = _as_tuple(primals)
+        count, end = len(arrays), len(arrays) + len(outputs)
 
-        def by_portable(*args: Any) -> Arrays:
-            form = _restricted(portable, args[:count], present)
-            return tuple(mx.vjp(form, [args[i] for i in present], list(args[count:ends]))[1])
+        def by_portable(*args: mx.array) -> Arrays:
+            return tuple(mx.vjp(portable, list(args[:count]), list(args[count:end]))[1])
 
-        def by_kernel(*args: Any) -> Arrays:
+        def by_kernel(*args: mx.array) -> Arrays:
             assert backward is not None
-            grads = backward(args[:count], args[count:ends], args[ends:])
-            return tuple(_gradient_for(args[i], grads[i]) for i in present)
+            return backward(args[:count], args[count:end], args[end:])
 
         # The backward kernel is an op too, so that it has second derivatives and can be mapped.
         rule = _transformable(f"{name}.backward", target, by_portable, by_kernel) if backward else by_portable
-        grads = dict(zip(present, rule(*operands, *cotangents, *outputs), strict=True))
-        return tuple(grads.get(i) for i in range(count))
+        return rule(*arrays, *cotangents, *outputs)
 
     @run.jvp
     def _(primals: Any, tangents: Any) -> Arrays:
-        operands, tangents = _as_tuple(primals), _as_tuple(tangents)
+        arrays, tangents = _as_tuple(primals), _as_tuple(tangents)
         moving = [i for i, t in enumerate(tangents) if t is not None]
-        form = _restricted(portable, operands, moving)
-        return tuple(mx.jvp(form, [operands[i] for i in moving], [tangents[i] for i in moving])[1])
+        form = _restricted(portable, arrays, moving)
+        return tuple(mx.jvp(form, [arrays[i] for i in moving], [tangents[i] for i in moving])[1])
 
     @run.vmap
     def _(inputs: Any, in_axes: Any) -> tuple[Arrays, tuple[int, ...]]:
-        operands, axes = _as_tuple(inputs), _as_tuple(in_axes)
-        mapped = [i for i, axis in enumerate(axes) if axis is not None]
+        arrays, axes = _as_tuple(inputs), _as_tuple(in_axes)
+        mapped = {i: axis for i, axis in enumerate(axes) if axis is not None}
         if all(i in batched for i in mapped):
-            outputs = _fold_into_batch(run, operands, axes, batched)
+            outputs = _fold_into_batch(run, arrays, mapped, batched)
         else:
-            form = mx.vmap(_restricted(portable, operands, mapped), in_axes=tuple(axes[i] for i in mapped))
-            outputs = tuple(form(*(operands[i] for i in mapped)))
+            form = mx.vmap(_restricted(portable, arrays, list(mapped)), in_axes=tuple(mapped.values()))
+            outputs = tuple(form(*(arrays[i] for i in mapped)))
         return outputs, (0,) * len(outputs)
 
     return run
@@ -158,26 +163,23 @@ def _gradient_for(operand: mx.array, grad: mx.array | None) -> mx.array:
     return mx.zeros_like(operand) if grad is None else grad.astype(operand.dtype)
 
 
-def _restricted(form: Form, operands: Operands, free: Sequence[int]) -> Callable[..., list[mx.array]]:
+def _replaced(operands: Operands, positions: Sequence[int], values: Arrays) -> tuple[mx.array | None, ...]:
+    result = list(operands)
+    for i, value in zip(positions, values, strict=True):
+        result[i] = value
+    return tuple(result)
+
+
+def _restricted(form: Form, operands: Operands, free: Sequence[int]) -> Form:
     """`form` as a function of the operands at positions `free` alone."""
-
-    def restricted(*values: mx.array) -> list[mx.array]:
-        given = dict(zip(free, values, strict=True))
-        return list(form(*(given.get(i, x) for i, x in enumerate(operands))))
-
-    return restricted
+    return lambda *values: tuple(form(*_replaced(operands, free, values)))
 
 
-def _fold_into_batch(
-    run: Form, operands: Operands, axes: Sequence[int | None], batched: Collection[int]
-) -> Arrays:
-    size = next(
-        x.shape[axis] for x, axis in zip(operands, axes, strict=True) if x is not None and axis is not None
-    )
-    folded, batch = list(operands), 0
+def _fold_into_batch(run: Form, arrays: Arrays, mapped: dict[int, int], batched: Collection[int]) -> Arrays:
+    size = next(arrays[i].shape[axis] for i, axis in mapped.items())
+    folded, batch = list(arrays), 0
     for i in batched:
-        x, axis = operands[i], axes[i]
-        if x is not None:
-            x = mx.broadcast_to(x, (size, *x.shape)) if axis is None else mx.moveaxis(x, axis, 0)
-            folded[i], batch = x.flatten(0, 1), x.shape[1]
+        x = arrays[i]
+        x = mx.moveaxis(x, mapped[i], 0) if i in mapped else mx.broadcast_to(x, (size, *x.shape))
+        folded[i], batch = x.flatten(0, 1), x.shape[1]
     return tuple(y.reshape(size, batch, *y.shape[1:]) for y in run(*folded))

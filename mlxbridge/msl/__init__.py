@@ -1,11 +1,21 @@
 """Runs one MSL source on Metal, CUDA, the CPU and a strict emulator."""
 
-from mlxbridge.errors import KernelError
+from mlxbridge.msl.builtin import Kernel
+from mlxbridge.msl.dropin import MetalKernel, metal_kernel, patch_metal_kernel, tracing_kernels
+from mlxbridge.msl.generated import Definition
 from mlxbridge.msl.target import Target, backend, choose_target, current_backend
+from mlxbridge.msl.toolchain import CannotLaunch
 
-
-class CannotLaunch(KernelError):
-    pass
-
-
-__all__ = ["CannotLaunch", "Target", "backend", "choose_target", "current_backend"]
+__all__ = [
+    "CannotLaunch",
+    "Definition",
+    "Kernel",
+    "MetalKernel",
+    "Target",
+    "backend",
+    "choose_target",
+    "current_backend",
+    "metal_kernel",
+    "patch_metal_kernel",
+    "tracing_kernels",
+]

@@ -1,0 +1,94 @@
+// MSL's primitives on CUDA. MSL_CONVERGED promises that whole SIMD groups reach each SIMD function.
+#pragma once
+
+#include "place.h"
+
+#define MSL_INLINE __forceinline__
+#define MSL_LIBM(name) ::name##f
+#define MSL_UNROLL _Pragma("unroll")
+#define MSL_THREADGROUP_VARIABLE(name, type) __shared__ __align__(16) type name
+#define MSL_VECTOR_ALIGNMENT(element, vector) (vector)
+#define MSL_FAST_SHUFFLES 1
+
+namespace msl::detail {
+
+// A launch whose threadgroups are all full, and which CUDA's own grid can express.
+MSL_INLINE Place native_place() {
+  const Triple size{blockDim.x, blockDim.y, blockDim.z};
+#ifdef MSL_CONVERGED
+  const Triple position{threadIdx.x, 0, 0};
+#else
+  const Triple position{threadIdx.x, threadIdx.y, threadIdx.z};
+#endif
+  return {{gridDim.x * size.x, gridDim.y * size.y, gridDim.z * size.z},
+          {gridDim.x, gridDim.y, gridDim.z},
+          size,
+          {blockIdx.x, blockIdx.y, blockIdx.z},
+          size,
+          position,
+          position.x + size.x * (position.y + size.y * position.z),
+          32};
+}
+
+// Any other launch runs as a line of blocks. A partial threadgroup's spare threads must return.
+MSL_INLINE Place flattened_place(const unsigned* geometry) {
+  Place place;
+  place.set_dispatch({geometry[0], geometry[1], geometry[2]}, {geometry[3], geometry[4], geometry[5]}, 32);
+  place.set_group(blockIdx.x);
+  place.set_thread(threadIdx.x);
+  return place;
+}
+
+MSL_INLINE unsigned active_lanes() {
+#ifdef MSL_CONVERGED
+  return ~0u;
+#else
+  return __activemask();
+#endif
+}
+
+MSL_INLINE void barrier(int, int) { __syncthreads(); }
+MSL_INLINE void simd_barrier(int, int) { __syncwarp(active_lanes()); }
+
+// One value from each active lane of the SIMD group.
+template <class T>
+struct Lanes {
+  T mine;
+  unsigned active, lane;
+
+  MSL_INLINE Lanes(T value, int) : mine(value), active(active_lanes()) { asm("mov.u32 %0, %%laneid;" : "=r"(lane)); }
+
+  MSL_INLINE T operator[](unsigned from) const {
+    return moved([&](unsigned word) { return __shfl_sync(active, word, from); });
+  }
+
+  MSL_INLINE T across(unsigned mask) const {
+    return moved([&](unsigned word) { return __shfl_xor_sync(active, word, mask); });
+  }
+
+  template <class Shuffle>
+  MSL_INLINE T moved(Shuffle shuffle) const {
+    unsigned words[(sizeof(T) + 3) / 4] = {};
+    memcpy(words, &mine, sizeof(T));
+    MSL_UNROLL for (unsigned& word : words) word = shuffle(word);
+    T result;
+    memcpy(&result, words, sizeof(T));
+    return result;
+  }
+};
+
+// Stores `desired` if the word holds `expected`. Returns what it held.
+MSL_INLINE unsigned compare_and_swap(unsigned* word, unsigned expected, unsigned desired) {
+  return atomicCAS(word, expected, desired);
+}
+
+MSL_INLINE int count_bits(unsigned long long x) { return __popcll(x); }
+MSL_INLINE int leading_zeros(unsigned long long x) { return __clzll(x); }
+
+MSL_INLINE float fast_exp(float x) { return __expf(x); }
+MSL_INLINE float fast_log(float x) { return __logf(x); }
+MSL_INLINE float reciprocal_root(float x) { return rsqrtf(x); }
+
+}  // namespace msl::detail
+
+#include "stdlib.h"

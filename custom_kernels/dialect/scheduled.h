@@ -1,0 +1,75 @@
+// MSL's primitives on the host with Metal's real geometry: threads are fibers that scheduler.h runs.
+// MSL_STRICT builds are instrumented by the compiler's sanitizers, whose hooks are defined here.
+#pragma once
+
+#include "host_math.h"
+#include "launch.h"
+
+#define MSL_UNWATCHED __attribute__((no_sanitize("thread")))
+#define MSL_THREADGROUP_VARIABLE(name, type) \
+  type& name = *(type*)::msl::detail::services->threadgroup_memory(__COUNTER__, sizeof(type), #name)
+#define MSL_BRANCH(...) ::msl::detail::Branch msl_branch_{bool(__VA_ARGS__)}
+#define MSL_SCOPE ::msl::detail::Branch msl_scope_{true}
+#define MSL_LOOP for (::msl::detail::Branch msl_loop_{true}; msl_loop_.taken; msl_loop_.taken = false)
+
+namespace msl::detail {
+
+static const Services* services;
+
+MSL_INLINE void barrier(int fences, int line) { services->barrier(fences, line); }
+MSL_INLINE void simd_barrier(int fences, int line) { services->simd_barrier(fences, line); }
+
+// Spans a branch or loop that holds SIMD functions. Lanes that part ways in it meet again at its end.
+struct Branch {
+  bool taken;
+
+  explicit Branch(bool taken) : taken(taken) { services->enter(taken); }
+  ~Branch() { services->leave(); }
+  explicit operator bool() const { return taken; }
+};
+
+template <class T>
+struct Lanes {
+  T all[32];
+  unsigned active, lane;
+
+  Lanes(T value, int line) { active = services->exchange(&value, all, sizeof(T), line, &lane); }
+  MSL_UNWATCHED T operator[](unsigned from) const { return all[from % 32]; }
+  T across(unsigned mask) const { return (*this)[lane ^ mask]; }
+};
+
+#ifdef MSL_STRICT
+MSL_UNWATCHED __attribute__((noinline)) inline unsigned compare_and_swap(unsigned* word, unsigned expected,
+                                                                         unsigned desired) {
+  services->access(word, sizeof(*word), ATOMIC);
+  const unsigned held = *word;
+  if (held == expected) *word = desired;
+  return held;
+}
+#else
+MSL_INLINE unsigned compare_and_swap(unsigned* word, unsigned expected, unsigned desired) {
+  return __sync_val_compare_and_swap(word, expected, desired);
+}
+#endif
+
+struct SourceLocation {
+  const char* file;
+  unsigned line, column;
+};
+
+}  // namespace msl::detail
+
+#define MSL_HOOK extern "C" MSL_UNWATCHED __attribute__((visibility("hidden"), noinline, used))
+
+MSL_EXPORT MSL_UNWATCHED void msl_connect(const msl::detail::Services* services) { msl::detail::services = services; }
+
+// A GPU gives an undefined value here, but a CPU would end the process.
+MSL_HOOK void __ubsan_handle_divrem_overflow(void* at, void*, void*) {
+  msl::detail::services->fail("integer division by zero", ((msl::detail::SourceLocation*)at)->line);
+}
+
+#ifdef MSL_STRICT
+#include "sanitizer_hooks.h"
+#endif
+
+#include "stdlib.h"

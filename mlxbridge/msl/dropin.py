@@ -1,0 +1,171 @@
+"""`metal_kernel`: the arguments and call of `mx.fast.metal_kernel`, on any machine."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import lru_cache
+from operator import index
+from typing import Any, NoReturn
+
+import mlx.core as mx
+
+from mlxbridge.errors import KernelError
+from mlxbridge.msl.build import Build, Size3
+from mlxbridge.msl.cuda import CudaBuild
+from mlxbridge.msl.generated import Definition, InputKind, Template, TemplateValue, generate, kind_of
+from mlxbridge.msl.host import EmulatorBuild, ScheduledBuild
+from mlxbridge.msl.target import Target, choose_target
+
+_MAX_THREADS_PER_GROUP = 1024
+_BUILDS: dict[Target, Callable[..., Build]] = {
+    "cuda": CudaBuild,
+    "cpu": ScheduledBuild,
+    "emulator": EmulatorBuild,
+}
+
+Tracer = Callable[[Definition, dict[str, Any]], list[mx.array]]
+_tracer: ContextVar[Tracer | None] = ContextVar("kernel tracer", default=None)
+
+
+@contextmanager
+def tracing_kernels(tracer: Tracer = lambda definition, call: definition.native()(**call)) -> Iterator[None]:
+    """In this thread, hand each kernel call to `tracer(definition, keyword_arguments)` instead of running it."""
+    token = _tracer.set(tracer)
+    try:
+        yield
+    finally:
+        _tracer.reset(token)
+
+
+class MetalKernel:
+    """What `metal_kernel` returns."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self._native = definition.native()
+        self._build = lru_cache(maxsize=256)(self._compile)
+
+    def __call__(
+        self,
+        *,
+        inputs: Sequence[mx.array | complex],
+        output_shapes: Sequence[Sequence[int]],
+        output_dtypes: Sequence[mx.Dtype],
+        grid: Sequence[int],
+        threadgroup: Sequence[int],
+        template: Sequence[tuple[str, TemplateValue]] | None = None,
+        init_value: float | None = None,
+        verbose: bool = False,
+        stream: mx.Stream | mx.Device | mx.DeviceType | None = None,
+    ) -> list[mx.array]:
+        """Run the kernel. `grid` counts threads, and groups at its far edges may be partial."""
+        arrays = [x if isinstance(x, mx.array) else mx.array(x) for x in inputs]
+        grid, threadgroup = _size3(grid, "grid", 0), _size3(threadgroup, "threadgroup", 1)
+        with nullcontext() if stream is None else mx.stream(stream):
+            target, tracer = choose_target(), _tracer.get()
+            if tracer or target == "metal":
+                call = {
+                    "inputs": arrays,
+                    "output_shapes": output_shapes,
+                    "output_dtypes": output_dtypes,
+                    "grid": grid,
+                    "threadgroup": threadgroup,
+                    "template": template,
+                    "init_value": init_value,
+                }
+                if tracer:
+                    return tracer(self.definition, call)
+                return self._native(**call, verbose=verbose, stream=stream)
+            self._check(output_shapes, threadgroup)
+            # The types keep True and 1 apart, which are equal as keys.
+            typed = tuple((name, type(value), value) for name, value in template or ())
+            text, build = self._build(target, tuple(map(kind_of, arrays)), tuple(output_dtypes), typed)
+            if verbose:
+                print(f"Generated source code for `{self.definition.name}`:\n```\n{text}\n```")
+            if 0 in grid:
+                return [
+                    mx.full(s, init_value or 0, t) for s, t in zip(output_shapes, output_dtypes, strict=True)
+                ]
+            clamped = min(threadgroup[0], grid[0]), min(threadgroup[1], grid[1]), min(threadgroup[2], grid[2])
+
+            def launch(*arrays: mx.array) -> list[mx.array]:
+                return build(arrays, output_shapes, grid, clamped, init_value)
+
+            return (launch if target == "cuda" else self._without_derivatives(launch))(*arrays)
+
+    def _check(self, output_shapes: Sequence[Sequence[int]], threadgroup: Size3) -> None:
+        name, outputs = self.definition.name, len(self.definition.output_names)
+        if len(output_shapes) != outputs:
+            raise ValueError(
+                f"kernel {name!r} has {outputs} outputs, but got {len(output_shapes)} output_shapes"
+            )
+        if (threads := math.prod(threadgroup)) > _MAX_THREADS_PER_GROUP:
+            raise KernelError(
+                f"kernel {name!r}: {threads} threads in a group; Metal allows {_MAX_THREADS_PER_GROUP}"
+            )
+
+    def _compile(
+        self,
+        target: Target,
+        inputs: tuple[InputKind, ...],
+        output_dtypes: tuple[mx.Dtype, ...],
+        typed: tuple[tuple[str, type, TemplateValue], ...],
+    ) -> tuple[str, Build]:
+        template: Template = tuple((name, value) for name, _, value in typed)
+        generated = generate(self.definition, inputs, output_dtypes, template)
+        return generated.text, _BUILDS[target](generated, output_dtypes)
+
+    def _without_derivatives(self, launch: Callable[..., list[mx.array]]) -> Callable[..., list[mx.array]]:
+        """MLX takes a result computed on the host for a constant, whose derivative would silently be zero."""
+
+        def refuse(*_: object) -> NoReturn:
+            raise KernelError(
+                f"kernel {self.definition.name!r} has no derivative: give it one with mx.custom_function"
+            )
+
+        guarded = mx.custom_function(launch)
+        guarded.vjp(refuse)
+        guarded.jvp(refuse)
+        return guarded
+
+
+def _size3(values: Sequence[int], what: str, least: int) -> Size3:
+    if len(values) != 3 or not all(least <= index(value) < 2**31 for value in values):
+        raise ValueError(f"{what} must be three integers from {least} to 2**31 - 1, got {values}")
+    return index(values[0]), index(values[1]), index(values[2])
+
+
+def metal_kernel(
+    name: str,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    source: str,
+    header: str = "",
+    ensure_row_contiguous: bool = True,
+    atomic_outputs: bool = False,
+    compile_options: dict[str, str] | None = None,
+) -> MetalKernel:
+    """Like `mx.fast.metal_kernel`, but the kernel also runs on CUDA, on the CPU and in the emulator.
+
+    It runs on the device of the call's `stream`, or else on MLX's default device.
+    """
+    names = tuple(input_names), tuple(output_names)
+    return MetalKernel(
+        Definition(name, *names, source, header, ensure_row_contiguous, atomic_outputs, compile_options)
+    )
+
+
+def patch_metal_kernel() -> ExitStack:
+    """Make `mx.fast.metal_kernel` this module's, and `mx.metal.is_available()` true, in every thread.
+
+    Libraries make their kernels on import, so call this first. Used as a context manager, it is undone on exit.
+    """
+    undo = ExitStack()
+    for module, name, value in (
+        (mx.fast, "metal_kernel", metal_kernel),
+        (mx.metal, "is_available", lambda: True),
+    ):
+        undo.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, value)
+    return undo

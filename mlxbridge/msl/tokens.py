@@ -1,0 +1,109 @@
+"""MSL as a list of tokens that can be edited and joined again, every line staying where it was."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+_LEXEME = re.compile(
+    r"""
+      (?P<directive>^[ \t]*\#(?![ \t]*define\b)(?:\\\n|[^\n])*)
+    | (?P<define>^[ \t]*\#[ \t]*define\b)
+    | (?P<newline>\n)
+    | (?P<space>[^\S\n]+|\\\n|//(?:\\\n|[^\n])*|/\*.*?\*/)
+    | (?P<token>
+          "(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])+'
+        | \.?\d(?:[eEpP][+-]|[\w.'])*
+        | \w+
+        | :: | -> | \+\+ | -- | && | \|\| | <<=? | >>= | [-+*/%&|^=!<>]= | .
+      )
+    """,
+    re.MULTILINE | re.DOTALL | re.VERBOSE,
+)
+_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+
+END_OF_MACRO = ""
+
+
+@dataclass
+class Token:
+    """`word` is what the source said. Rewrites replace `text`, or add text around it."""
+
+    word: str
+    line: int
+    space: str  # the blanks, comments and directives before it
+    text: str
+    before: str = ""
+    after: str = ""
+
+
+class Tokens:
+    def __init__(self, source: str) -> None:
+        self.items: list[Token] = []
+        line, space, in_macro = 1, "", False
+        for match in _LEXEME.finditer(source):
+            kind, text = match.lastgroup, match[0]
+            if kind == "token" or (kind == "newline" and in_macro):
+                in_macro &= kind == "token"
+                self.items.append(Token(text if kind == "token" else END_OF_MACRO, line, space, text))
+                space = ""
+            else:
+                in_macro |= kind == "define"
+                space += text
+            line += text.count("\n")
+        self._trailing = space
+        self._partner: dict[int, int] = {}
+        self._enclosing: list[str] = []
+        opened: list[int] = []
+        for i, token in enumerate(self.items):
+            if opened and token.word == _CLOSERS[self.word(opened[-1])]:
+                self._partner[opened.pop()] = i
+            self._enclosing.append(self.word(opened[-1]) if opened else "")
+            if token.word in _CLOSERS:
+                opened.append(i)
+
+    def __getitem__(self, i: int) -> Token:
+        return self.items[i]
+
+    def __str__(self) -> str:
+        return "".join(t.space + t.before + t.text + t.after for t in self.items) + self._trailing
+
+    def word(self, i: int) -> str:
+        """The word at `i`. Past either end, everything looks like the end of a macro."""
+        return self.items[i].word if 0 <= i < len(self.items) else END_OF_MACRO
+
+    def words(self, start: int = 0, stop: int | None = None) -> list[str]:
+        return [token.word for token in self.items[start:stop]]
+
+    def find(self, words: Collection[str]) -> Iterator[int]:
+        return (i for i, token in enumerate(self.items) if token.word in words)
+
+    def enclosing(self, i: int) -> str:
+        """The innermost bracket that is open at `i`, or ""."""
+        return self._enclosing[i]
+
+    def past(self, i: int) -> int:
+        """The position after the token at `i`, or after the bracket or template arguments that it opens."""
+        if self.word(i) != "<" or not self.word(i - 1).isidentifier():
+            return self._partner.get(i, i) + 1
+        at = i + 1
+        while self.word(at) not in (">", ";", ")", "]", "{", "}", "&&", "||", END_OF_MACRO):
+            at = self.past(at)
+        compares = "?" in self.words(i, at) and self.word(at + 1) not in ("(", "::", "{")  # a < b ? c : d > e
+        return at + 1 if self.word(at) == ">" and not compares else i + 1
+
+    def seek(self, i: int, stops: Collection[str]) -> int:
+        """The first of `stops` from `i` on, outside nested brackets; or where the enclosing one closes."""
+        while self.word(i) not in stops and self.word(i) not in (")", "]", "}", END_OF_MACRO):
+            i = self.past(i)
+        return i
+
+    def past_statement(self, i: int) -> int:
+        word = self.word(i)
+        if word == "{":
+            return self.past(i)
+        if word == "do":
+            return self.seek(self.past_statement(i + 1), (";",)) + 1
+        if word not in ("if", "for", "while", "switch"):
+            return self.seek(i, (";",)) + 1
+        end = self.past_statement(self.past(self.seek(i, ("(",))))
+        return self.past_statement(end + 1) if word == "if" and self.word(end) == "else" else end

@@ -1,0 +1,166 @@
+"""The system's C++ compilers: finding them, running them, and reporting their errors in the user's terms."""
+
+import ctypes
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from pathlib import Path
+
+from mlxbridge.errors import KernelError
+from mlxbridge.msl import cache as disk
+from mlxbridge.msl.generated import Generated
+
+SOURCES = Path(str(resources.files("mlxbridge.custom_kernels")))
+DIALECT = SOURCES / "dialect"
+
+# The name under which a compiler reports lines of the kernel's own text.
+KERNEL_FILE = "msl_kernel"
+
+_COMMON = ("-std=c++17", "-Werror=vla", "-Werror=return-type", "-fmax-errors=1", "-fsigned-char")
+# Hidden, or the loader would merge the static tables of two kernels that share a name.
+_LIBRARY = (
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",
+    "-fno-exceptions",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+)
+_AS_OPENCL = ("-cl-std=clc++", "-cl-no-stdinc", "-target", "x86_64-unknown-linux", "-x", "cl")
+NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+
+
+class CannotLaunch(KernelError):
+    """The kernel is sound, but cannot run here and now. mlxbridge's own ops then take their portable form."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    version: str
+    flags: tuple[str, ...] = ()  # that it needs in order to generate right code
+
+    def run(self, arguments: Sequence[str | Path], source: str = "", kernel: Generated | None = None) -> None:
+        result = subprocess.run(
+            [*self.command, *self.flags, f"-I{DIALECT}", *arguments],
+            input=source,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env={**os.environ, "LC_ALL": "C"},
+        )
+        if result.returncode:
+            raise _first_error(result.stderr, kernel)
+
+
+def _first_error(log: str, kernel: Generated | None) -> KernelError:
+    error = re.search(r"^(.*?)(?:fatal )?error: (.*)", log, re.MULTILINE)
+    if kernel is None or error is None:
+        return KernelError(f"the C++ compiler failed: {log.strip()[:2000]}")
+    # An error inside a library template comes with the line of the kernel that used it.
+    location = rf"^{KERNEL_FILE}:(\d+)"
+    line = re.search(location, error[1]) or re.search(location + r":\d+: +(?!warning)", log, re.MULTILINE)
+    message = re.sub(r" [({]aka '.*?'[)}]|msl::(detail::|metal::)?|__private ", "", error[2])
+    for spelt, meant in _INTERNAL_NAMES.items():
+        message = message.replace(spelt, meant)
+    if "bfloat" in message and re.search("convers|convert|operator=|'='", message):
+        message += " (Metal needs an explicit cast to bfloat)"
+    return kernel.error(message, int(line[1]) if line else 0)
+
+
+_INTERNAL_NAMES = {
+    "Short<BrainFormat>": "bfloat",
+    "Short<HalfFormat>": "half",
+    "__global": "constant",
+    "__attribute__((address_space(101)))": "device",
+    "__attribute__((address_space(103)))": "threadgroup",
+}
+
+
+@cache
+def _identify(command: tuple[str, ...]) -> Compiler | None:
+    if not command or shutil.which(command[0]) is None:
+        return None
+    result = subprocess.run([*command, "-dM", "-E", "-x", "c++", os.devnull], capture_output=True, text=True)
+    if result.returncode:
+        raise KernelError(f"the compiler `{shlex.join(command)}` does not work: {result.stderr.strip()}")
+    macros = dict(re.findall(r"#define (\w+) (.*)", result.stdout))
+    version = macros.get("__VERSION__", "").strip('"')
+    if "__clang__" in macros:
+        return Compiler(command, version)
+    # GCC 12 gives wrong results when it vectorises interleaved loads under a condition.
+    return Compiler(command, f"GCC {version}", ("-fno-tree-loop-if-convert",))
+
+
+def host_compiler() -> Compiler | None:
+    """The compiler that $CXX names; or else clang, which vectorises more; or else the system's own."""
+    if named := os.environ.get("CXX"):
+        return _identify(tuple(shlex.split(named)))
+    return _identify(("clang++",)) or _identify(("c++",))
+
+
+@cache
+def address_space_checker() -> Compiler | None:
+    """A clang that can build the dialect with Metal's address spaces."""
+    clang = _identify(("clang",))
+    if clang is None:
+        return None
+    try:
+        clang.run(["-fsyntax-only", *_AS_OPENCL, "-"], '#include "address_spaces.h"\n')
+    except KernelError:
+        return None
+    return clang
+
+
+def check_address_spaces(clang: Compiler, source: str, kernel: Generated) -> None:
+    clang.run(["-fsyntax-only", *_AS_OPENCL, "-"], source, kernel)
+
+
+def check_syntax(compiler: Compiler, source: str, kernel: Generated) -> None:
+    compiler.run(["-fsyntax-only", *_COMMON, "-x", "c++", "-"], source, kernel)
+
+
+@cache
+def dialect_digest() -> str:
+    return disk.digest(b"".join(path.read_bytes() for path in sorted(DIALECT.glob("*.h"))))
+
+
+@cache
+def _processor() -> str:
+    """What -march=native depends on, for a home folder shared between machines."""
+    if platform.system() == "Darwin":
+        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True)
+    fields = ("model name", "flags", "Features", "CPU part")
+    return "".join(
+        sorted({line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(fields)})
+    )
+
+
+def load_library(
+    source: str, flags: Sequence[str], kernel: Generated | None = None, checked_as: str | None = None
+) -> ctypes.CDLL:
+    """Build `source`, or take it from the cache. `checked_as` must pass the address-space check first."""
+    compiler = host_compiler()
+    if compiler is None:
+        raise CannotLaunch(
+            "running a kernel on the CPU needs a C++ compiler: install one, or name it in $CXX"
+        )
+    checker = address_space_checker() if checked_as else None
+
+    def build(library: Path) -> None:
+        if checker and checked_as and kernel:
+            check_address_spaces(checker, checked_as, kernel)
+        # Linked in a step of its own, so that no sanitizer's runtime comes along.
+        unlinked = library.with_suffix(".o")
+        compiler.run([*_COMMON, *_LIBRARY, *flags, "-c", "-o", unlinked, "-x", "c++", "-"], source, kernel)
+        compiler.run(["-shared", "-o", library, unlinked])
+
+    key = repr((source, flags, _COMMON, _LIBRARY, compiler, checker, _processor(), dialect_digest()))
+    return ctypes.CDLL(str(disk.fetch(disk.digest(key.encode()), build)))

@@ -1,0 +1,158 @@
+"""Rewrites the parts of MSL that are not C++ into the macros and calls of custom_kernels/dialect."""
+
+import re
+from dataclasses import dataclass
+
+from mlxbridge.msl.divergence import SIMD_FUNCTION, mark_divergence
+from mlxbridge.msl.generated import Generated
+from mlxbridge.msl.tokens import END_OF_MACRO, Tokens
+
+ADDRESS_SPACES = ("constant", "device", "thread", "threadgroup")
+
+_BUILT_IN_TYPE = re.compile(
+    r"(packed_)?(bool|u?char|u?short|u?int|u?long|half|bfloat|float)[234]?|(u?int\d+|b?float16)_t"
+)
+_SHORT_FLOAT = re.compile(r"(packed_)?(half|bfloat)[234]?|b?float16_t|[\d.]+(h|bf)")
+_FLOAT_LITERAL = re.compile(
+    r"((?:\d+\.\d*|\.\d+|\d+(?=e))(?:e[+-]?\d+)?|0x[\da-f.]+p[+-]?\d+)(h|bf|)", re.IGNORECASE
+)
+_SWIZZLE = re.compile(r"[xyzw]{2,4}|[rgba]{2,4}")
+_ASSIGNMENT = re.compile(r"([-+*/%&|^]|<<|>>)?=")
+_METAL_INCLUDE = re.compile(r"#[ \t]*include[ \t]*<(metal_\w+|simd/simd\.h)>")
+_UNROLL = re.compile(r"#[ \t]*pragma[ \t]+clang[ \t]+loop[ \t]+unroll\((full|enable)\)")
+
+
+@dataclass(frozen=True)
+class Translation:
+    code: str
+    cooperative: bool  # threads share memory or wait for each other
+
+
+def translate(generated: Generated, *, fibers: bool = False) -> Translation:
+    """C++ for the kernel, line for line. `fibers` adds what the host's scheduler needs to follow SIMD lanes."""
+    tokens = Tokens(_UNROLL.sub("#pragma unroll", _METAL_INCLUDE.sub("", generated.text)))
+    _refuse_what_metal_lacks(tokens, generated)
+    _rewrite_signature(tokens)
+    shares_memory = _rewrite_address_spaces(tokens)
+    _rewrite_literals(tokens)
+    _rewrite_swizzles(tokens)
+    words = set(tokens.words())
+    if any(map(_SHORT_FLOAT.fullmatch, words | set(re.findall(r"\w+", generated.function)))):
+        _rewrite_conditionals(tokens)
+    if fibers:
+        mark_divergence(tokens)
+    waits = "threadgroup_barrier" in words or any(map(SIMD_FUNCTION.fullmatch, words))
+    return Translation(str(tokens), shares_memory or waits)
+
+
+def _refuse_what_metal_lacks(tokens: Tokens, generated: Generated) -> None:
+    in_kernel = False
+    for i, token in enumerate(tokens.items):
+        word = token.word
+        in_kernel |= word == "kernel"
+        if re.fullmatch("double[234]?", word) or word == tokens.word(i + 1) == "long":
+            raise generated.error(f"Metal has no {'long long' if word == 'long' else word}", token.line)
+        is_type = _BUILT_IN_TYPE.fullmatch(word) or (in_kernel and word in generated.type_names)
+        if is_type and tokens.word(i + 1) in ("*", "&"):
+            # Any other word among the specifiers is an address space, or may be a macro for one.
+            specifiers = set(tokens.words(_start_of_specifiers(tokens, i), i))
+            if specifiers <= {"const", "static", "inline", "unsigned", "volatile"}:
+                raise generated.error("a pointer or reference needs an address space in Metal", token.line)
+
+
+def _start_of_specifiers(tokens: Tokens, i: int) -> int:
+    while tokens.word(i - 1).isidentifier() or tokens.word(i - 1) == "::":
+        i -= 1
+    return i
+
+
+def _rewrite_signature(tokens: Tokens) -> None:
+    """Drop Metal's attributes, and tell the compiler that buffers do not overlap."""
+    start = next(i for i in tokens.find(("kernel",)) if tokens.words(i - 2, i) == ["[", "["]) - 2
+    tokens[start].before = "MSL_INLINE"
+    for i in range(start, tokens.seek(start, ("{",))):
+        if tokens.words(i, i + 2) == ["[", "["]:
+            for token in tokens.items[i : tokens.past(i)]:
+                token.text = ""
+        elif tokens.word(i) == "*":
+            is_input = tokens.word(_start_of_specifiers(tokens, i)) == "const"
+            tokens[i].after = " MSL_INPUT" if is_input else " MSL_OUTPUT"
+
+
+def _rewrite_address_spaces(tokens: Tokens) -> bool:
+    """Returns whether the kernel declares threadgroup memory."""
+    shares_memory = False
+    for i in tokens.find(ADDRESS_SPACES):
+        token = tokens[i]
+        end = tokens.seek(i + 1, ("*", "&", "&&", "=", ";", ",", "(", "[", "{", ">", ":"))
+        is_variable = tokens.word(end) in ("=", ";", ",", "[", "{") and tokens.enclosing(i) != "("
+        if end == i + 1 and tokens.word(end) in ("{", ":", ";"):
+            token.text = ""  # qualifies a member function
+        elif token.word == "threadgroup" and is_variable:
+            _declare_threadgroup_variables(tokens, i)
+            shares_memory = True
+        elif token.word == "constant" and "const" not in tokens.words(_start_of_specifiers(tokens, i), end):
+            token.text = "const MSL_CONSTANT"
+        else:
+            token.text = f"MSL_{token.word.upper()}"
+    return shares_memory
+
+
+def _declare_threadgroup_variables(tokens: Tokens, i: int) -> None:
+    """`threadgroup T a[4], b;` names its types with a typedef, and leaves the storage to the target."""
+    tokens[i].text = "typedef"
+    end = tokens.seek(i, (";",))
+    for at in range(max(i - 4, 0), end):
+        if tokens.word(at) == "alignas":
+            for token in tokens.items[at : tokens.past(at + 1)]:
+                token.text = ""
+    while i < end:
+        name = tokens[tokens.seek(i, ("[", ",", ";")) - 1]
+        name.text = f"msl_type_of_{name.word}"
+        tokens[end].after += f" MSL_THREADGROUP_VARIABLE({name.word}, {name.text});"
+        i = tokens.seek(i, (",", ";")) + 1
+
+
+def _rewrite_literals(tokens: Tokens) -> None:
+    """With no double in Metal, `0.5` is a float."""
+    for token in tokens.items:
+        if match := _FLOAT_LITERAL.fullmatch(token.word):
+            kind = {"": "", "h": "half", "bf": "bfloat"}[match[2].lower()]
+            token.text = f"{kind}({match[1]}f)" if kind else f"{match[1]}f"
+
+
+def _rewrite_swizzles(tokens: Tokens) -> None:
+    members = set()
+    for i in tokens.find(("struct", "class", "union")):
+        body = tokens.seek(i, ("{", ";", ",", ">"))
+        members |= {tokens.word(at) for at in range(body, tokens.past(body)) if tokens.word(at - 1) != "."}
+    for i in tokens.find((".", "->")):
+        word = tokens.word(i + 1)
+        if _SWIZZLE.fullmatch(word) and word not in members:
+            method = "part" if _ASSIGNMENT.fullmatch(tokens.word(i + 2)) else "swizzle"
+            tokens[i + 1].text = f"{method}({', '.join(str('xyzwrgba'.index(c) % 4) for c in word)})"
+
+
+def _rewrite_conditionals(tokens: Tokens) -> None:
+    """Give the arms of each `c ? a : b` one type, should one be a half or bfloat. Inner ones go first."""
+    in_template = {at for i in tokens.find(("<",)) for at in range(i, tokens.past(i))}
+    for i in reversed([i for i in tokens.find(("?",)) if i not in in_template]):
+        colon = _past_arm(tokens, i + 1)
+        end = _past_arm(tokens, colon + 1)
+        if tokens.word(colon) != ":" or end == colon + 1:
+            continue
+        arms = [tokens.items[i + 1 : colon], tokens.items[colon + 1 : end]]
+
+        texts = [" ".join(t.before + t.text + t.after for t in arm) for arm in arms]
+        # Each link of a chain doubles the text, so a long chain keeps its outer links as they are.
+        if any(len(text) > 4000 for text in texts):
+            continue
+        for arm, other in zip(arms, reversed(texts), strict=True):
+            arm[0].before = f"msl::detail::arm<decltype(msl::detail::by_value({other}))>(" + arm[0].before
+            arm[-1].after += ")"
+
+
+def _past_arm(tokens: Tokens, i: int) -> int:
+    while tokens.word(i := tokens.seek(i, ("?", ":", ",", ";", END_OF_MACRO))) == "?":
+        i = _past_arm(tokens, i + 1) + 1
+    return i
