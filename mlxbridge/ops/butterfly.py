@@ -1,0 +1,81 @@
+"""One radix-2 stage of an FFT, with learnable twiddles."""
+
+import math
+from operator import index
+
+import mlx.core as mx
+
+from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.msl import Kernel, Target
+from mlxbridge.op import Op
+
+_KERNEL = Kernel("fft_butterfly_stage", inputs=("z", "gate", "rev", "tw_re", "tw_im"), outputs=("out",))
+
+
+def fft_butterfly_stage(
+    z: ArrayLike, gate: ArrayLike, rev: ArrayLike, tw_re: ArrayLike, tw_im: ArrayLike, stage: int
+) -> mx.array:
+    """Apply n / 2 butterflies to each row of n complex values. There is no bit reversal.
+
+    With s = 2**stage, butterfly j pairs i = 2s (j // s) + j % s with k = i + s, and with
+    t = tw[j] z[k] it replaces (z[i], z[k]) by (z[i] + t, z[i] - t).
+
+    Args:
+        z: `[..., 2n]`, real and imaginary parts interleaved.
+        gate: `[n / 2]`. Where it is 0, both values pass unchanged.
+        rev: `[n / 2]`. Where it is at least 0.5, the two results are swapped.
+        tw_re: `[n / 2]`, the real parts of the twiddles.
+        tw_im: `[n / 2]`, their imaginary parts.
+        stage: Any for which 2s divides n.
+
+    Returns:
+        An array in the shape and dtype of `z`. Gradients reach `z` and the twiddles.
+    """
+    z, stage = as_float(z, "z"), index(stage)
+    length = z.shape[-1] if z.ndim else 0
+    if not length or length % 4:
+        raise ValueError(f"z must be [..., 2n] with n even and positive, got shape {z.shape}")
+    if not 0 <= stage < 31 or length % (4 << stage):
+        raise ValueError(f"stage {stage} does not fit n = {length // 2}: 2**(stage + 1) must divide n")
+    tables = []
+    for name, value in (("gate", gate), ("rev", rev), ("tw_re", tw_re), ("tw_im", tw_im)):
+        tables.append(table := as_float(value, name))
+        if table.shape != (length // 4,):
+            raise ValueError(f"{name} must have shape ({length // 4},), one per butterfly, got {table.shape}")
+    (out,) = _STAGE(z.reshape(math.prod(z.shape[:-1]), length), *tables, stage=stage)
+    return out.reshape(z.shape)
+
+
+def _portable(
+    z: mx.array, gate: mx.array, rev: mx.array, tw_re: mx.array, tw_im: mx.array, stage: int
+) -> tuple[mx.array]:
+    runs = (gate.size >> stage, 1, 1 << stage, 1)
+    is_open = (gate != 0).reshape(runs)
+    # A closed butterfly's twiddle is zeroed, so that a NaN there cannot reach the gradient of z.
+    re, im = (
+        mx.where(is_open, mx.where(rev >= 0.5, -part, part).reshape(runs), 0).astype(mx.float32)
+        for part in (tw_re, tw_im)
+    )
+    pairs = z.astype(mx.float32).reshape(len(z), runs[0], 2, runs[2], 2)
+    u, v = mx.split(pairs, 2, axis=2)
+    v_re, v_im = mx.split(v, 2, axis=-1)
+    t = mx.concatenate([re * v_re - im * v_im, re * v_im + im * v_re], axis=-1)
+    out = mx.where(is_open, mx.concatenate([u + t, u - t], axis=2), pairs)
+    return (out.reshape(z.shape).astype(z.dtype),)
+
+
+def _launch(target: Target, z: mx.array, *tables: mx.array, stage: int) -> tuple[mx.array]:
+    threads, each, rows = (1, 1024, 4) if target == "cpu" else (256, 1, 4)
+    tiles = -(-tables[0].size // (threads * each))
+    (out,) = _KERNEL(
+        target,
+        (z, *tables),
+        ((z.shape, z.dtype),),
+        groups=(tiles * -(-len(z) // rows), 1, 1),
+        threads=threads,
+        template={"STAGE": stage, "EACH": each, "ROWS": rows},
+    )
+    return (out,)
+
+
+_STAGE = Op("fft_butterfly_stage", _portable, _launch, batched=(0,))

@@ -1,0 +1,131 @@
+"""One decode step of Mamba-2."""
+
+import math
+from functools import lru_cache
+
+import mlx.core as mx
+
+from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.msl import Kernel, Target
+from mlxbridge.op import Op
+
+Shape = tuple[int, ...]
+Limits = tuple[float, float]
+
+_KERNEL = Kernel(
+    "ssm_step",
+    inputs=("x", "a", "b", "c", "dt", "state", "d", "dt_bias", "limits"),
+    outputs=("y", "state_out"),
+)
+
+
+def ssm_step(
+    x: ArrayLike, a: ArrayLike, b: ArrayLike, c: ArrayLike, dt: ArrayLike, state: ArrayLike
+) -> tuple[mx.array, mx.array]:
+    """Advance a Mamba-2 state by one token.
+
+    With s' = exp(a dt) s + dt b[n] x[p], the output is y[p] = sum over n of c[n] s'[n, p].
+
+    Args:
+        x: Input, `[..., H, P]`.
+        a: Rate of each head, `[H]`; negative for a state that decays.
+        b: Input projection, `[..., N]` or `[..., G, N]`. Head h uses group h // (H / G).
+        c: Output projection, shaped as `b`.
+        dt: Step size, `[..., H]`.
+        state: `[..., H, N, P]`.
+
+    Returns:
+        `y`, in the shape and dtype of `x`, and the new state in float32.
+    """
+    x, a, b, c = as_float(x, "x"), as_float(a, "a"), as_float(b, "b"), as_float(c, "c")
+    dt, state = as_float(dt, "dt"), as_float(state, "state")
+    _check_shapes(x.shape, a.shape, b.shape, c.shape, dt.shape, state.shape)
+    if x.ndim == 2:
+        y, state = STEP(x[None], a, b[None], c[None], dt[None], state[None])
+        return y[0], state[0]
+    y, state = STEP(x, a, b, c, dt, state)
+    return y, state
+
+
+@lru_cache(maxsize=256)
+def _check_shapes(x: Shape, a: Shape, b: Shape, c: Shape, dt: Shape, state: Shape) -> None:
+    if len(x) < 2:
+        raise ValueError(f"x must be [..., H, P], got shape {x}")
+    batch, (heads, width) = x[:-2], x[-2:]
+    if len(b) - len(batch) not in (1, 2) or b[: len(batch)] != batch:
+        raise ValueError(f"b must be [..., N] or [..., G, N] with the batch axes {batch} of x, got shape {b}")
+    if len(b) == len(x) and (not b[-2] or heads % b[-2]):
+        raise ValueError(f"the {b[-2]} groups of b do not divide the {heads} heads of x")
+    wanted = {"a": (a, (heads,)), "c": (c, b), "dt": (dt, x[:-1]), "state": (state, (*x[:-1], b[-1], width))}
+    for name, (shape, expected) in wanted.items():
+        if shape != expected:
+            raise ValueError(f"{name} must have shape {expected} to go with x {x} and b {b}, got {shape}")
+
+
+def _portable(
+    x: mx.array,
+    a: mx.array,
+    b: mx.array,
+    c: mx.array,
+    dt: mx.array,
+    state: mx.array,
+    d: mx.array | None = None,
+    dt_bias: mx.array | None = None,
+    limits: Limits | None = None,
+) -> tuple[mx.array, mx.array]:
+    groups = b.shape[-2] if b.ndim == x.ndim else 1
+    heads = (math.prod(x.shape[:-2]) * groups, x.shape[-2] // groups)
+    wide, a, b, c, dt = (array.astype(mx.float32) for array in (x, a, b, c, dt))
+    n_axis, p_axis = (-1, -2) if limits else (-2, -1)
+    if limits and dt_bias is not None:
+        a, dt = -mx.exp(a), mx.clip(mx.logaddexp(dt + dt_bias.astype(mx.float32), 0), *limits)
+    b, c = (mx.expand_dims(array.reshape(heads[0], 1, array.shape[-1]), p_axis) for array in (b, c))
+    drive = mx.expand_dims((dt[..., None] * wide).reshape(*heads, x.shape[-1]), n_axis)
+    after = mx.exp(a * dt).reshape(*heads, 1, 1) * state.reshape(*heads, *state.shape[-2:]) + b * drive
+    y = (c * after).sum(axis=n_axis).reshape(x.shape)
+    if d is not None:
+        y = y + d[:, None] * wide
+    return y.astype(x.dtype), after.reshape(state.shape)
+
+
+@lru_cache(maxsize=64)
+def _limits_array(limits: Limits) -> mx.array:
+    return mx.array(limits, mx.float32)
+
+
+def _launch(
+    target: Target,
+    x: mx.array,
+    a: mx.array,
+    b: mx.array,
+    c: mx.array,
+    dt: mx.array,
+    state: mx.array,
+    d: mx.array | None = None,
+    dt_bias: mx.array | None = None,
+    limits: Limits | None = None,
+) -> tuple[mx.array, mx.array]:
+    shape, dtype = x.shape, x.dtype
+    width = shape[-1]
+    if target == "cpu":
+        tile = 1 if limits else 256
+    else:
+        tile = 32 if limits or width <= 32 else 64
+    extras = (
+        (d, dt_bias, _limits_array(limits)) if limits and d is not None and dt_bias is not None else (a, a, a)
+    )
+    y, state = _KERNEL(
+        target,
+        (x, a, b, c, dt, state, *extras),
+        ((shape, dtype), (state.shape, mx.float32)),
+        groups=(dt.size * -(-width // tile), 1, 1),
+        threads=256,
+        template={"T": dtype, "TILE": tile, "MLX_LM": limits is not None, "GROUPED": b.ndim == len(shape)},
+        sizes={"N": b.shape[-1], "P": width},
+    )
+    return y, state
+
+
+# STEP(x, a, b, c, dt, state), or in mlx-lm's conventions (see the kernel)
+# STEP(x, A_log, b, c, dt, state, d, dt_bias, limits=(low, high)).
+STEP = Op("ssm_step", _portable, _launch, batched=(0, 2, 3, 4, 5), float32=True)
