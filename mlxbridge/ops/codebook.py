@@ -1,0 +1,91 @@
+"""Nearest-neighbour search in a codebook."""
+
+import mlx.core as mx
+
+from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.msl import Kernel, Target
+from mlxbridge.op import Arrays, Op
+from mlxbridge.ops.matmul import exact_matmul
+
+_KERNEL = Kernel("nearest_code", inputs=("x", "codes"), outputs=("indices", "distances"))
+_ROWS = 8
+_CODES = 128
+_ENOUGH_GROUPS = 2048
+_DISTANCES_AT_ONCE = 1 << 22
+
+
+def vector_quantize(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> tuple[mx.array, mx.array]:
+    """Find the nearest row of `codebook` [K, D] to each vector in `x` [..., D].
+
+    The metric is "l2" or "cosine". A tie goes to the lowest index, and a NaN distance counts as infinite.
+
+    Returns:
+        The int32 indices [...] and those rows [..., D]. Gradients reach the codebook.
+    """
+    x, codebook = as_float(x, "x"), as_float(codebook, "codebook")
+    if metric not in ("l2", "cosine"):
+        raise ValueError(f"metric must be 'l2' or 'cosine', got {metric!r}")
+    if codebook.ndim != 2 or codebook.size == 0:
+        raise ValueError(f"codebook must be a non-empty [codes, width] array, got shape {codebook.shape}")
+    if x.shape[-1:] != codebook.shape[1:]:
+        raise ValueError(f"x of shape {x.shape} does not end in the codebook's width, {codebook.shape[1]}")
+    rows = mx.stop_gradient(x).reshape(-1, x.shape[-1])
+    (indices,) = _OP(rows, mx.stop_gradient(codebook), cosine=metric == "cosine")
+    indices = mx.stop_gradient(indices).reshape(x.shape[:-1])
+    return indices, mx.take(codebook, indices, axis=0)
+
+
+def _columns(codebook: mx.array, cosine: bool) -> mx.array:
+    """The codes as float32 columns, of unit length for the cosine."""
+    codes = codebook.astype(mx.float32).T
+    if not cosine:
+        return codes
+    # Dividing by the peak first keeps squares in range, and makes multiples of a code tie exactly.
+    codes = codes / mx.maximum(mx.abs(codes).max(0), 1e-30)
+    return codes / mx.maximum(mx.sqrt(mx.square(codes).sum(0)), 1)
+
+
+def _portable(x: mx.array, codebook: mx.array, *, cosine: bool) -> Arrays:
+    x, codes = x.astype(mx.float32), _columns(codebook, cosine)
+    lengths = mx.array(0.0)
+    if not cosine:
+        # |c|² − 2x·c cancels badly far from the origin, so move the origin into the codes' bounding box.
+        origin = mx.clip(mx.array(0.0), _nan_last(codes).min(1), -_nan_last(-codes).min(1))
+        x, codes = x - origin, codes - origin[:, None]
+        lengths = mx.square(codes).sum(0) / 2
+    step = max(_DISTANCES_AT_ONCE // codes.shape[1], 1)
+    indices = [mx.zeros(0, mx.int32)]
+    for start in range(0, x.shape[0], step):
+        rows = x[start : start + step]
+        if start:
+            # Reading the previous result stops MLX from holding every chunk's distances at once.
+            rows = rows + mx.minimum(indices[-1][0], 0)
+        nearest = mx.argmin(_nan_last(lengths - exact_matmul(rows, codes)), axis=1)
+        indices.append(nearest.astype(mx.int32))
+    return (mx.concatenate(indices),)
+
+
+def _nan_last(x: mx.array) -> mx.array:
+    return mx.where(mx.isnan(x), mx.inf, x)
+
+
+def _launch(target: Target, x: mx.array, codebook: mx.array, *, cosine: bool) -> Arrays:
+    codes = _columns(codebook, cosine)
+    row_groups, tiles = -(-x.shape[0] // _ROWS), -(-codes.shape[1] // _CODES)
+    # Few rows cannot fill the device, so then several groups share the codebook between them.
+    shares = min(tiles, max(_ENOUGH_GROUPS // row_groups, 1))
+    shape = (x.shape[0], shares)
+    indices, distances = _KERNEL(
+        target,
+        [x, mx.pad(codes, [(0, 0), (0, -codes.shape[1] % _CODES)], constant_values=mx.nan)],
+        [(shape, mx.int32), (shape, mx.float32)],
+        groups=(row_groups, shares, 1),
+        threads=32,
+        template={"ROWS": _ROWS, "TILE": _CODES, "COSINE": cosine},
+    )
+    if shares > 1:
+        indices = mx.take_along_axis(indices, mx.argmin(distances, axis=1, keepdims=True), axis=1)
+    return (indices.squeeze(1),)
+
+
+_OP = Op("nearest_code", _portable, _launch, batched=(0,), float32=True)

@@ -1,0 +1,98 @@
+"""Rounding to a symmetric integer grid, with a straight-through gradient."""
+
+from operator import index
+
+import mlx.core as mx
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.msl import Kernel, Target
+from mlxbridge.op import Arrays, Op
+from mlxbridge.ops.elementwise import THREADS, TILE, groups_for
+
+_KERNEL = Kernel("fake_quantize", inputs=("x", "scale", "limit"), outputs=("out",))
+_SMALLEST_SCALE = 1e-12
+
+
+def fake_quantize(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bits: int = 8,
+    axis: int | None = None,
+    ste: str = "identity",
+) -> mx.array:
+    """s·clamp(round(x/s), ±q) with q = 2^(bits−1) − 1 and ties away from zero.
+
+    Args:
+        scale: s: one positive value, or one for each channel. Without it, s = max(max|x|/q, 1e-12).
+            A scale given as an MLX array can be learned.
+        bits: 2 to 24.
+        axis: The channel axis. Without it the whole array shares one scale.
+        ste: The gradient passes everywhere ("identity"), or only where |x| ≤ q·s ("clipped").
+    """
+    x = as_float(x, "x")
+    if not 2 <= index(bits) <= 24:
+        raise ValueError(f"bits must be from 2 to 24, got {bits}")
+    if ste not in ("identity", "clipped"):
+        raise ValueError(f"ste must be 'identity' or 'clipped', got {ste!r}")
+    if axis is None:
+        channels = x.reshape(1, 1, x.size)
+    else:
+        axis = normalize_axis_index(axis, x.ndim)
+        before, after = int(np.prod(x.shape[:axis])), int(np.prod(x.shape[axis + 1 :]))
+        channels = x.reshape(before, x.shape[axis], after)
+    steps = None if scale is None else _checked_scale(scale, channels.shape[1])
+    if x.size == 0:
+        return x
+    # An automatic scale covers every value, and rounding in q·s must not clip the largest.
+    clipped = ste == "clipped" and steps is not None
+    return _OP(channels, steps, limit=float(2 ** (bits - 1) - 1), clipped=clipped)[0].reshape(x.shape)
+
+
+def _checked_scale(scale: ArrayLike, channels: int) -> mx.array:
+    steps = as_float(scale, "scale").astype(mx.float32)
+    if not isinstance(scale, mx.array) and not np.all((np.asarray(scale) > 0) & np.isfinite(scale)):
+        raise ValueError("scale must be positive and finite")
+    if steps.size not in (1, channels):
+        raise ValueError(f"scale has {steps.size} values, but `axis` gives {channels} channel(s)")
+    return steps.reshape(-1, 1)
+
+
+def _covering_scale(x: mx.array, limit: float) -> mx.array:
+    peak = mx.maximum(x.max((0, 2)), -x.min((0, 2))).astype(mx.float32)
+    return mx.stop_gradient(mx.maximum(peak / limit, _SMALLEST_SCALE))[:, None]
+
+
+def _portable(x: mx.array, scale: mx.array | None, *, limit: float, clipped: bool) -> Arrays:
+    scale = _covering_scale(x, limit) if scale is None else scale
+    wide = x.astype(mx.float32)
+    ratio = mx.minimum(mx.abs(wide) / scale, limit)
+    whole = mx.floor(ratio)
+    # floor(ratio + 0.5) would round 0.49999997 up.
+    level = mx.stop_gradient(mx.sign(wide) * (whole + (ratio - whole >= 0.5)))
+    passes = mx.abs(wide) <= limit * scale if clipped else mx.isfinite(wide)
+    passed = mx.where(passes, wide, 0)
+    # Its value is zero, and its gradient is what rounding would have if it were the identity.
+    slope = passed - mx.stop_gradient(passed) - (scale - mx.stop_gradient(scale)) * _ratio(passed, scale)
+    return ((scale * level + slope).astype(x.dtype),)
+
+
+def _ratio(x: mx.array, scale: mx.array) -> mx.array:
+    largest = mx.finfo(mx.float32).max
+    return mx.stop_gradient(mx.clip(x / scale, -largest, largest))
+
+
+def _launch(target: Target, x: mx.array, scale: mx.array | None, *, limit: float, clipped: bool) -> Arrays:
+    scale = _covering_scale(x, limit) if scale is None else scale
+    return _KERNEL(
+        target,
+        [x, scale, limit],
+        [(x.shape, x.dtype)],
+        groups=groups_for(x.size),
+        threads=THREADS,
+        template={"T": x.dtype, "TILE": TILE},
+    )
+
+
+_OP = Op("fake_quantize", _portable, _launch, float32=True)
