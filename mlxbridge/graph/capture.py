@@ -10,9 +10,10 @@ import mlx.core as mx
 
 from mlxbridge import op
 from mlxbridge.errors import ConversionError
-from mlxbridge.graph.exporter import NotExportable, read_graph, with_placeholders
+from mlxbridge.graph.exporter import NotExportable, kernel_init_values, read_graph, with_placeholders
 from mlxbridge.graph.intercept import CustomRules, RuleUsed, intercepting
 from mlxbridge.graph.ir import Graph
+from mlxbridge.graph.kernels import call_of
 from mlxbridge.graph.modules import ModuleWatcher
 from mlxbridge.graph.recorder import Recorder, alias
 
@@ -29,9 +30,27 @@ def capture(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
         return _capture_with_rules(fn, inputs)
     except NotExportable:
         # The culprit may lie behind a lazy constant, such as an array from mx.load. A real run settles those.
-        with _guarding_state(Recorder()):
-            mx.eval(fn(*map(alias, inputs)))
+        run_guarded(fn, inputs)
         return _capture_with_rules(fn, inputs)
+
+
+def run_guarded(fn: FlatFunction, inputs: Sequence[mx.array]) -> list[mx.array]:
+    """Evaluate `fn` for real, with the same care for its inputs and modules as tracing takes."""
+    try:
+        with _guarding_state(None):
+            outputs = _as_list(fn(*map(alias, inputs)))
+            mx.eval(outputs)
+    except ValueError as error:
+        if "[eval]" not in str(error):
+            raise
+        raise NotStatic(
+            "The function keeps arrays from one call for the next, as a cache does: pass them in and return them."
+        ) from error
+    return outputs
+
+
+def _as_list(outputs: mx.array | Sequence[mx.array]) -> list[mx.array]:
+    return [outputs] if isinstance(outputs, mx.array) else list(outputs)
 
 
 def _capture_with_rules(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
@@ -50,13 +69,7 @@ def _capture(fn: FlatFunction, inputs: Sequence[mx.array], custom_rules: CustomR
     recorder = Recorder()
 
     def run(placeholders: list[mx.array]) -> tuple[slice, slice]:
-        given = recorder.keep(placeholders)
-        if custom_rules != "keep":
-            return given, recorder.keep(_traced(fn, recorder, custom_rules, *placeholders))
-        # Mapping over a batch of one rebuilds the graph, gradients and all, with each custom function's body
-        # in its place. The notes would describe the graph before that, so they go to another recorder.
-        mapped = mx.vmap(partial(_traced, fn, Recorder(), custom_rules))
-        return given, recorder.keep([y[0] for y in mapped(*(x[None] for x in placeholders))])
+        return recorder.keep(placeholders), recorder.keep(_results(fn, recorder, custom_rules, placeholders))
 
     try:
         given, results = with_placeholders(run, inputs)
@@ -67,7 +80,24 @@ def _capture(fn: FlatFunction, inputs: Sequence[mx.array], custom_rules: CustomR
     recorder.annotate(nodes, values)
     for value in values[given]:
         value.data = None
-    return Graph(values[given], nodes, values[results]).pruned()
+    graph = Graph(values[given], nodes, values[results]).pruned()
+    if kernels := [node for node in graph.nodes if node.op == "CustomKernel"]:
+        zeros = [mx.zeros(x.shape, x.dtype) for x in inputs]
+        outputs = with_placeholders(lambda _: _results(fn, Recorder(), custom_rules, zeros), [])
+        for node, init_value in zip(kernels, kernel_init_values(kernels, outputs), strict=True):
+            node.attrs = call_of(node, init_value)
+    return graph
+
+
+def _results(
+    fn: FlatFunction, recorder: Recorder, custom_rules: CustomRules, inputs: list[mx.array]
+) -> list[mx.array]:
+    if custom_rules != "keep":
+        return _traced(fn, recorder, custom_rules, *inputs)
+    # Mapping over a batch of one rebuilds the graph, gradients and all, with each custom function's body
+    # in its place. The notes would describe the graph before that, so they go to another recorder.
+    mapped = mx.vmap(partial(_traced, fn, Recorder(), custom_rules))
+    return [y.squeeze(0) for y in mapped(*(x[None] for x in inputs))]
 
 
 def _traced(
@@ -84,11 +114,11 @@ def _traced(
             outputs = fn(*inputs)
     finally:
         op.tracer.reset(token)
-    return [outputs] if isinstance(outputs, mx.array) else list(outputs)
+    return _as_list(outputs)
 
 
 @contextmanager
-def _guarding_state(recorder: Recorder) -> Iterator[None]:
+def _guarding_state(recorder: Recorder | None) -> Iterator[None]:
     """Refuse a function whose next call would differ from this one, and leave its modules as they were."""
     watcher, key = ModuleWatcher(recorder), mx.random.state[0]  # type: ignore[attr-defined]
     with watcher.watching():

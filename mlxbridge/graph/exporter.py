@@ -1,8 +1,13 @@
 """Reads MLX's lazy graph through the experimental callback of `mx.export_function`."""
 
+import mmap
+import re
+import struct
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -67,6 +72,51 @@ def read_graph(arrays: Sequence[mx.array]) -> tuple[list[Node], list[Value]]:
             raise
         raise NotExportable(str(error).partition(_NO_STATE)[2]) from None
     return nodes, [values[name] for name in wanted]
+
+
+def kernel_init_values(kernels: Sequence[Node], arrays: Sequence[mx.array]) -> list[float | None]:
+    """The `init_value` of each exported kernel behind `arrays`, whose graph must have no placeholders.
+
+    The callback leaves that value out, so it is read from an exported file, where it follows the
+    kernel's source, a hash, the launch, three flags for each input and one more flag.
+    """
+
+    def init_value(kernel: Node, exported: bytes | mmap.mmap) -> float | None:
+        launch = struct.pack(
+            "<6i", *(kernel.attrs[f"{part}{axis}"] for part in ("", "group_") for axis in "xyz")
+        )
+        start = re.escape(kernel.attrs["source"].encode()) + b".{8}" + re.escape(launch)
+        pattern = start + b".{%d}(?:\\x00|\\x01(.{4}))" % (8 + 3 * len(kernel.inputs) + 1)
+        found = set(re.findall(pattern, exported, re.DOTALL))
+        if len(found) != 1:
+            raise ConversionError(f"MLX does not tell which init_value belongs to each call of {kernel}")
+        return struct.unpack("<f", *found)[0] if found != {b""} else None
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "graph.mlxfn")
+        _on_deep_stack(lambda: mx.export_function(str(path), lambda _: list(arrays), mx.array(0)))
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as exported:
+            by_launch = {tuple(kernel.attrs.values()): kernel for kernel in kernels}
+            values = {launch: init_value(kernel, exported) for launch, kernel in by_launch.items()}
+    return [values[tuple(kernel.attrs.values())] for kernel in kernels]
+
+
+def under_transform(arrays: Sequence[mx.array]) -> bool:
+    """Whether mx.grad, mx.vmap or mx.compile is tracing any of `arrays`, which only async_eval lets on."""
+    try:
+        mx.async_eval([mx.stop_gradient(x, stream=mx.cpu) for x in arrays])
+    except ValueError:
+        return True
+    return False
+
+
+def same_arrays(first: Sequence[mx.array], second: Sequence[mx.array]) -> bool:
+    """Whether each pair is one and the same array inside MLX. Python's `is` misses `x += 1`."""
+    events: list[dict[str, Any]] = []
+    mx.eval(second)
+    mx.export_function(events.append, lambda x: [x, *first, *second], mx.array(0))
+    names = next(event["outputs"] for event in events if event["type"] == "outputs")[1:]
+    return bool(names[: len(first)] == names[len(first) :])
 
 
 def _on_deep_stack(work: Callable[[], None]) -> None:

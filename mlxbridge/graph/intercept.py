@@ -16,6 +16,7 @@ from typing import Any, Literal
 import mlx.core as mx
 
 from mlxbridge.graph.recorder import Recorder
+from mlxbridge.msl import tracing_kernels
 
 Function = Callable[..., Any]
 
@@ -28,6 +29,10 @@ HOST_FUNCTIONS: dict[str, Any] = {
     **dict.fromkeys(("det", "lu", "lu_factor", "slogdet", "solve"), mx.linalg),
     **dict.fromkeys(("from_fp8", "gather_qqmm", "qqmm", "segmented_mm", "to_fp8"), mx),
 }
+
+# The type of what mx.grad, mx.vmap, mx.compile and mx.checkpoint return.
+_TRANSFORMED = type(mx.checkpoint(abs))
+MLX_WRAPPERS = (_TRANSFORMED, mx.custom_function)
 
 
 class RuleUsed(Exception):
@@ -122,7 +127,7 @@ def _invert(trace: _Trace, real: Function, /, x: Any, **kwargs: Any) -> mx.array
     return x ^ mx.array(-1).astype(x.dtype)
 
 
-def _wrapped_by(wrapper: Any) -> Function:
+def wrapped_by(wrapper: Any) -> Function:
     """MLX shows the function inside one of its wrappers to the garbage collector alone."""
     held = [x for x in gc.get_referents(wrapper) if x is not type(wrapper)]
     return held[0 if isinstance(wrapper, mx.custom_function) else -1]
@@ -132,12 +137,12 @@ def _custom_function(trace: _Trace, real: Function, custom: Any, /, *args: Any, 
     if trace.custom_rules == "keep":
         return real(custom, *args, **kwargs)
     if trace.custom_rules == "skip":
-        return _wrapped_by(custom)(*args, **kwargs)
+        return wrapped_by(custom)(*args, **kwargs)
 
     def on_rule(*_: Any) -> None:
         raise RuleUsed
 
-    spy = mx.custom_function(_wrapped_by(custom))
+    spy = mx.custom_function(wrapped_by(custom))
     spy.vjp(on_rule), spy.jvp(on_rule), spy.vmap(on_rule)
     return real(spy, *args, **kwargs)
 
@@ -147,7 +152,7 @@ def _transformed(trace: _Trace, real: Function, wrapper: Any, /, *args: Any, **k
     if id(wrapper) not in trace.transparent:
         trace.transparent[id(wrapper)] = wrapper, _is_transparent(partial(real, wrapper))
     if trace.transparent[id(wrapper)][1]:
-        return _wrapped_by(wrapper)(*args, **kwargs)
+        return wrapped_by(wrapper)(*args, **kwargs)
     return real(wrapper, *args, **kwargs)
 
 
@@ -190,7 +195,7 @@ _STAND_INS: list[tuple[Any, str, Function]] = [
     (mx.metal, "is_available", lambda trace, real: False),
     (mx.cuda, "is_available", lambda trace, real: False),
     (mx.custom_function, "__call__", _custom_function),
-    (type(mx.checkpoint(abs)), "__call__", _transformed),
+    (_TRANSFORMED, "__call__", _transformed),
     *((owner, name, partial(_host, name)) for name, owner in HOST_FUNCTIONS.items()),
 ]
 
@@ -234,7 +239,7 @@ _installation = _Installation()
 def intercepting(recorder: Recorder, custom_rules: CustomRules) -> Iterator[None]:
     token = _trace.set(_Trace(recorder, custom_rules))
     try:
-        with _installation:
+        with _installation, tracing_kernels():
             yield
     finally:
         _trace.reset(token)

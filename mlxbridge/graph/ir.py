@@ -13,11 +13,13 @@ class Value:
     """A tensor: a graph input, a node's result or, when it has `data`, a constant.
 
     `data` may be a lazy view of a model's weight, so nothing is copied until someone reads it.
+    `bounds` is the least and the greatest integer that a back end has proven, or assumes, it to hold.
     """
 
     shape: tuple[int, ...]
     dtype: mx.Dtype
     data: mx.array | None = field(default=None, repr=False)
+    bounds: tuple[int, int] | None = None
 
     @classmethod
     def constant(cls, data: mx.array) -> "Value":
@@ -62,9 +64,16 @@ class Node:
     def output(self) -> Value:
         return self.outputs[0]
 
-    def __str__(self) -> str:
+    @property
+    def label(self) -> str:
+        """The op as a user knows it: "Exp", "Reduce(sum)", "solve"."""
+        if self.op == "Host":
+            return str(self.attrs.get("name"))
         detail = self.attrs.get("kind") or self.attrs.get("name")
-        return self.op + (f"({detail})" if detail else "") + (f" in {self.path}" if self.path else "")
+        return f"{self.op}({detail})" if detail else self.op
+
+    def __str__(self) -> str:
+        return f"{self.label} in {self.path}" if self.path else self.label
 
 
 @dataclass(eq=False)

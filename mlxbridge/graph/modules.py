@@ -20,7 +20,7 @@ class ModuleWatcher:
         changed: Paths of the arrays that a module overwrote while it ran.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder | None) -> None:
         self.called: dict[str, nn.Module] = {}
         self.changed: list[str] = []
         self._recorder = recorder
@@ -43,7 +43,7 @@ class ModuleWatcher:
 
     def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
         if event == "return":
-            if self._frames and frame is self._frames[-1]:
+            if self._recorder and self._frames and frame is self._frames[-1]:
                 self._frames.pop()
                 self._recorder.leave(result)
         elif event == "call" and frame.f_code.co_name in ("__call__", "update"):
@@ -60,8 +60,9 @@ class ModuleWatcher:
             return
         path = self._paths[id(module)]
         self.called.setdefault(path or type(module).__name__, module)
-        self._frames.append(frame)
-        self._recorder.enter(Scope(path, self._recorder.scope.float32), arguments)
+        if self._recorder:
+            self._frames.append(frame)
+            self._recorder.enter(Scope(path, self._recorder.scope.float32), arguments)
 
     def _adopt(self, root: nn.Module) -> None:
         for path, module in root.named_modules():

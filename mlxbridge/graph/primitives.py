@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import mlx.core as mx
+
 from mlxbridge.errors import ConversionError
 
 UNARY = frozenset(
@@ -20,6 +22,10 @@ RESHAPES = frozenset({"ExpandDims", "Flatten", "Reshape", "Squeeze", "Unflatten"
 MOVEMENT = frozenset(
     """AsStrided Broadcast Concatenate DynamicSlice DynamicSliceUpdate Gather GatherAxis Pad Reshape Slice
     Split Transpose""".split()  # noqa: SIM905
+)
+# Sums of products: the work that accelerators are built for.
+PRODUCTS = frozenset(
+    {"BlockMaskedMM", "Convolution", "GatherMM", "GatherQMM", "Linear", "Matmul", "QuantizedMatmul"}
 )
 
 # In the order of each class's state() in MLX's primitives.h. "_" is dropped: a result's shape or dtype
@@ -115,3 +121,14 @@ def attributes(primitive: str, state: Sequence[Any]) -> dict[str, Any]:
 def frozen(value: Any) -> Any:
     """`value` with its lists as tuples, so that attributes can be hashed."""
     return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def dtype_name(dtype: mx.Dtype) -> str:
+    return str(dtype).removeprefix("mlx.core.")
+
+
+def dtype_named(name: str) -> mx.Dtype:
+    dtype = getattr(mx, "bool_" if name == "bool" else name, None)
+    if not isinstance(dtype, mx.Dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype

@@ -12,14 +12,15 @@ from mlxbridge.errors import ConversionError
 from mlxbridge.graph import indexing
 from mlxbridge.graph.intercept import HOST_FUNCTIONS
 from mlxbridge.graph.ir import Graph, Node, Value
+from mlxbridge.graph.kernels import run_kernel
 
 Rule = Callable[..., Any]
 
 # Primitives whose Python function has the same name in lower case.
 _SAME_NAME = """Abs Add ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTan2 ArcTanh Ceil Conjugate Cos Cosh DivMod
     Divide Erf ErfInv Exp Expm1 Floor Greater Imag Less Log1p LogAddExp Matmul Maximum Minimum Multiply
-    Negative Power Real Remainder Round Sigmoid Sign Sin Sinh Square Subtract Tan Tanh ArgPartition ArgSort
-    Partition Sort Transpose"""
+    Negative Power Real Remainder Round Sigmoid Sign Sin Sinh Square Subtract Tan Tanh ArgSort Sort
+    Transpose"""
 _REDUCE = {"and": mx.all, "or": mx.any, "sum": mx.sum, "prod": mx.prod, "min": mx.min, "max": mx.max}
 _SCAN = {
     "max": mx.cummax,
@@ -96,6 +97,9 @@ def _on_cpu(vectors_and_values: Rule, values: Rule) -> Rule:
 _RULES: dict[str, Rule] = {
     **{name: getattr(mx, name.lower()) for name in _SAME_NAME.split()},
     "AddMM": lambda a, b, c, alpha, beta: mx.addmm(c, a, b, alpha, beta),
+    # A partition's order is open. A GPU sorts, and so does a converted program.
+    "ArgPartition": lambda x, kth, axis: mx.argsort(x, axis),
+    "Partition": lambda x, kth, axis: mx.sort(x, axis),
     "ArgReduce": lambda x, kind, axis: (mx.argmax if kind == "max" else mx.argmin)(x, axis),
     "AsType": lambda x: x,
     "BitwiseBinary": lambda a, b, kind: _BITWISE[kind](a, b),
@@ -177,16 +181,12 @@ def _random_bits(node: Node, keys: mx.array) -> mx.array:
     return mx.concatenate([a, b], axis=1).view(node.output.dtype)[:, :count]
 
 
-def _custom_kernel(node: Node, *arrays: mx.array, **launch: Any) -> list[mx.array]:
-    raise NotImplementedError
-
-
 # These also take the node, for the shape or dtype of its result.
 _SHAPED_RULES: dict[str, Rule] = {
     "Arange": lambda node, start, stop, step: mx.arange(start, stop, step, node.output.dtype),
     "AsStrided": lambda node, x, strides, offset: mx.as_strided(x, node.output.shape, strides, offset),
     "Broadcast": lambda node, x: mx.broadcast_to(x, node.output.shape),
-    "CustomKernel": _custom_kernel,
+    "CustomKernel": run_kernel,
     "DynamicSlice": lambda node, x, start, axes: mx.slice(x, start, axes, node.output.shape),
     "FFT": _fft,
     "RandomBits": _random_bits,
