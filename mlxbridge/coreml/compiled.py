@@ -1,0 +1,75 @@
+"""Compiled models, kept between runs.
+
+Core ML caches its work for the Neural Engine by the compiled model's path, so the same package has to
+land on the same path each time.
+"""
+
+import hashlib
+import platform
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from mlxbridge.coreml.stored import PackageError
+from mlxbridge.coreml.tools import import_coremltools
+
+_MOST_MODELS = 64
+_MOST_BYTES = 16 << 30
+_MARK = "coremldata.bin"  # asking for the compute plan of a folder without it aborts the process
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def size_of(folder: Path) -> int:
+    return sum(file.stat().st_size for file in files_in(folder))
+
+
+def _fingerprint(package: Path) -> str:
+    """Of the program and weights, not the manifest, whose identifiers change with every save."""
+    digest = hashlib.sha256(platform.mac_ver()[0].encode())
+    for file in files_in(package / "Data"):
+        with file.open("rb") as content:
+            digest.update(hashlib.file_digest(content, "sha256").digest())
+    return digest.hexdigest()[:32]
+
+
+def compiled_path(package: Path) -> Path:
+    """The .mlmodelc of `package`, compiled now unless an earlier run has done so."""
+    cache = Path.home() / "Library" / "Caches" / "mlxbridge" / "models"
+    cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    target = cache / f"{_fingerprint(package)}.mlmodelc"
+    if not (target / _MARK).is_file():
+        shutil.rmtree(target, ignore_errors=True)
+        _compile(package, target)
+        _trim(cache, keep=target)
+    target.touch()
+    return target
+
+
+def _compile(package: Path, target: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        source, result = package, Path(scratch) / target.name
+        if package.suffix != ".mlpackage":  # coremltools goes by the name
+            source = shutil.copytree(package, Path(scratch) / "model.mlpackage")
+        try:
+            import_coremltools().models.utils.compile_model(str(source), str(result))
+        except RuntimeError as error:
+            raise PackageError(f"Core ML could not compile {package}: {error}") from error
+        with suppress(OSError):  # another process got there first
+            result.rename(target)
+    if not (target / _MARK).is_file():
+        raise PackageError(f"Core ML left no compiled model for {package} in {target}")
+
+
+def _trim(cache: Path, keep: Path) -> None:
+    """Drop the least recently used models past the limits."""
+    with suppress(FileNotFoundError):  # another process is doing the same
+        total = 0
+        newest_first = sorted(cache.glob("*.mlmodelc"), key=lambda model: -model.stat().st_mtime)
+        for count, model in enumerate(newest_first, 1):
+            total += size_of(model)
+            if model != keep and (count > _MOST_MODELS or total > _MOST_BYTES):
+                shutil.rmtree(model, ignore_errors=True)

@@ -1,0 +1,285 @@
+"""Reads a saved .mlpackage into plain objects, whichever tool wrote it."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from mlxbridge.coreml.stored import DTYPES, DTYPES_BY_NAME, PackageError, Store, Stored, inside
+from mlxbridge.coreml.tools import schema
+
+Shape = tuple[int | None, ...]  # None is a size chosen at run time
+
+
+@dataclass(slots=True, eq=False)
+class Value:
+    """A tensor in a program. `shape` is None where even its rank is left to run time."""
+
+    name: str
+    dtype: str
+    shape: Shape | None
+    stored: Stored | None = None
+    is_constant: bool = False  # stored, or decompressed from what is stored
+    is_state: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    type: str
+    inputs: dict[str, tuple[Value, ...]]
+    outputs: tuple[Value, ...]
+    blocks: tuple["Block", ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.outputs[0].name if self.outputs else self.type
+
+    def input(self, parameter: str) -> Value:
+        return self.inputs[parameter][0]
+
+    def operands(self) -> Iterator[Value]:
+        return (value for values in self.inputs.values() for value in values)
+
+    def constant(self, parameter: str, default: Any = None) -> Any:
+        """The array given for `parameter`, or `default` where it is absent or computed."""
+        stored = self.input(parameter).stored if parameter in self.inputs else None
+        return default if stored is None else stored.array()
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """Ops in the order in which they run. Constants are not among them: see `Value.stored`."""
+
+    inputs: tuple[Value, ...]
+    ops: list[Op]
+    outputs: tuple[Value, ...]
+
+    def walk(self) -> Iterator[Op]:
+        """Every op, those of branches and loops too."""
+        for op in self.ops:
+            yield op
+            for block in op.blocks:
+                yield from block.walk()
+
+
+@dataclass(frozen=True)
+class Feature:
+    """An input or output as a caller sees it."""
+
+    name: str
+    shape: Shape | None
+    dtype: np.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    name: str
+    opset: int  # 5 for iOS 15, up to 8 for iOS 18 and 9 for iOS 26
+    block: Block
+    inputs: tuple[Feature, ...]
+    outputs: tuple[Feature, ...]
+    not_arrays: tuple[str, ...]  # inputs and outputs that are images, labels or dictionaries
+
+    @property
+    def ops(self) -> list[Op]:
+        return self.block.ops
+
+    @property
+    def states(self) -> list[Value]:
+        return [value for value in self.block.inputs if value.is_state]
+
+    def require_arrays(self) -> None:
+        if self.not_arrays:
+            raise PackageError(f"only arrays can be passed, and these are not: {', '.join(self.not_arrays)}")
+
+    def checked(self, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """`arrays` in this function's order, if they fit its inputs."""
+        names = [feature.name for feature in self.inputs]
+        if set(arrays) != set(names):
+            raise ValueError(f"the model takes the inputs {names}, not {list(arrays)}")
+        return {feature.name: _fitted(feature, np.asarray(arrays[feature.name])) for feature in self.inputs}
+
+
+def fits(shape: tuple[int, ...], declared: Shape | None) -> bool:
+    if declared is None or shape == declared:
+        return True
+    return len(shape) == len(declared) and all(d in (None, s) for s, d in zip(shape, declared, strict=True))
+
+
+def _fitted(feature: Feature, array: np.ndarray) -> np.ndarray:
+    if not fits(array.shape, feature.shape):
+        raise ValueError(f"input {feature.name!r} must have shape {feature.shape}, not {array.shape}")
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"input {feature.name!r} must hold real numbers, not {array.dtype}")
+    if feature.dtype.kind == "i" and array.dtype != feature.dtype:
+        with np.errstate(invalid="ignore"):
+            if not np.array_equal(array.astype(feature.dtype), array):
+                raise ValueError(f"input {feature.name!r} holds values that {feature.dtype} cannot")
+    return array
+
+
+class Package:
+    """A saved ML program. Its functions are parsed when they are first asked for."""
+
+    def __init__(self, path: Path, model: Any, store: Store) -> None:
+        self.path = path
+        self._program, self._store = model.mlProgram, store
+        description = model.description
+        self._descriptions = {f.name: f for f in description.functions} or {"main": description}
+        self._parsed: dict[str, Function] = {}
+        self.is_multifunction = bool(description.functions)
+        self.function_names = tuple(self._descriptions)
+        self.default_function: str = description.defaultFunctionName or self.function_names[0]
+        self.metadata: dict[str, str] = dict(description.metadata.userDefined)
+
+    @property
+    def functions(self) -> dict[str, Function]:
+        return {name: self.function(name) for name in self.function_names}
+
+    def function(self, name: str | None = None) -> Function:
+        name = name or self.default_function
+        if name not in self._descriptions:
+            raise PackageError(f"{self.path} has no function {name!r}, only {', '.join(self.function_names)}")
+        if name not in self._parsed:
+            try:
+                self._parsed[name] = self._parse(name)
+            except (PackageError, ValueError) as error:
+                raise PackageError(f"cannot read {self.path}: {error}") from None
+        return self._parsed[name]
+
+    def _parse(self, name: str) -> Function:
+        message, description = self._program.functions[name], self._descriptions[name]
+        if message.opset not in message.block_specializations:
+            raise PackageError(f"function {name!r} has no body")
+        block = _Parser(self._store, {}).block(message.block_specializations[message.opset], message.inputs)
+        features = [*description.input, *description.output]
+        return Function(
+            name,
+            int(message.opset.removeprefix("CoreML")),
+            block,
+            _features(description.input, block.inputs),
+            _features(description.output, block.outputs),
+            tuple(f.name for f in features if not f.type.HasField("multiArrayType")),
+        )
+
+
+def _features(descriptions: Iterable[Any], values: Iterable[Value]) -> tuple[Feature, ...]:
+    """Pair the model's public description with its program, which must agree with it."""
+    by_name = {value.name: value for value in values}
+    types = schema().FeatureTypes_pb2.ArrayFeatureType
+    dtypes = {types.FLOAT16: "fp16", types.FLOAT32: "fp32", types.INT32: "int32", types.INT8: "int8"}
+    features = []
+    for description in descriptions:
+        if not description.type.HasField("multiArrayType"):
+            continue
+        value, array = by_name.get(description.name), description.type.multiArrayType
+        if (
+            value is None
+            or dtypes.get(array.dataType, value.dtype) != value.dtype
+            or (array.shape and value.shape and not fits(tuple(array.shape), value.shape))
+        ):
+            raise PackageError(f"its description of {description.name!r} does not match its program")
+        features.append(Feature(value.name, value.shape, DTYPES_BY_NAME[value.dtype].numpy))
+    return tuple(features)
+
+
+class _Parser:
+    def __init__(self, store: Store, scope: dict[str, Value]) -> None:
+        self._store, self._scope = store, scope
+        self._types: dict[bytes, tuple[str, Shape | None, bool]] = {}
+
+    def block(self, message: Any, inputs: Iterable[Any]) -> Block:
+        arguments = tuple(self._define(self._typed(named.name, named.type)) for named in inputs)
+        ops = []
+        for op in message.operations:
+            if op.type == "const" and op.outputs:
+                self._define(self._constant(op.outputs[0].name, op.attributes["val"]))
+            else:
+                ops.append(self._op(op))
+        return Block(arguments, ops, tuple(self._named(name) for name in message.outputs))
+
+    def _op(self, message: Any) -> Op:
+        inputs = {
+            parameter: tuple(
+                self._named(bound.name) if bound.name else self._constant("", bound.value)
+                for bound in argument.arguments
+            )
+            for parameter, argument in message.inputs.items()
+        }
+        decompresses = message.type.startswith("constexpr_")
+        if decompresses:  # before iOS 18 their operands were attributes
+            inputs |= {k: (self._constant("", v),) for k, v in message.attributes.items() if k != "name"}
+        blocks = tuple(_Parser(self._store, dict(self._scope)).block(b, b.inputs) for b in message.blocks)
+        outputs = tuple(self._define(self._typed(named.name, named.type)) for named in message.outputs)
+        for value in outputs:
+            value.is_constant = decompresses
+        return Op(message.type, inputs, outputs, blocks)
+
+    def _define(self, value: Value) -> Value:
+        if value.name in self._scope:
+            raise PackageError(f"it defines {value.name!r} twice")
+        self._scope[value.name] = value
+        return value
+
+    def _named(self, name: str) -> Value:
+        if name not in self._scope:
+            raise PackageError(f"it uses {name!r} before defining it")
+        return self._scope[name]
+
+    def _constant(self, name: str, message: Any) -> Value:
+        value = self._typed(name, message.type)
+        if value.dtype in DTYPES_BY_NAME:
+            shape = tuple(size or 0 for size in value.shape or ())
+            value.stored = self._store.read(message, DTYPES_BY_NAME[value.dtype], shape)
+        value.is_constant = True
+        return value
+
+    def _typed(self, name: str, message: Any) -> Value:
+        key = message.SerializeToString()  # programs repeat a few types, and walking one is slow
+        if key not in self._types:
+            self._types[key] = _type(message)
+        dtype, shape, is_state = self._types[key]
+        return Value(name, dtype, shape, is_state=is_state)
+
+
+def _type(message: Any) -> tuple[str, Shape | None, bool]:
+    is_state = message.HasField("stateType")
+    if is_state:
+        message = message.stateType.wrappedType
+    if not message.HasField("tensorType"):
+        return str(message.WhichOneof("type")).removesuffix("Type"), None, is_state
+    tensor = message.tensorType
+    if tensor.dataType not in DTYPES:
+        raise PackageError(f"it uses an unknown data type, number {tensor.dataType}")
+    if tensor.rank < 0 or any(dimension.unknown.variadic for dimension in tensor.dimensions):
+        return DTYPES[tensor.dataType].name, None, is_state
+    shape = tuple(d.constant.size if d.HasField("constant") else None for d in tensor.dimensions)
+    return DTYPES[tensor.dataType].name, shape, is_state
+
+
+def read_package(path: str | PathLike[str]) -> Package:
+    """Open an .mlpackage, or raise `PackageError` saying what is wrong with it."""
+    path = Path(path)
+    if not path.exists():
+        raise PackageError(f"{path} does not exist")
+    if not (path / "Manifest.json").is_file():
+        raise PackageError(f"{path} is not a Core ML package: it has no Manifest.json")
+    try:
+        manifest = json.loads((path / "Manifest.json").read_bytes())
+        file = inside(path / "Data", manifest["itemInfoEntries"][manifest["rootModelIdentifier"]]["path"])
+        model = schema().Model_pb2.Model.FromString(file.read_bytes())
+    except PackageError as error:
+        raise PackageError(f"cannot read {path}: {error}") from None
+    except DecodeError:
+        raise PackageError(f"cannot read {path}: its program is truncated or damaged") from None
+    except (KeyError, TypeError, ValueError):
+        raise PackageError(f"cannot read {path}: its Manifest.json is damaged") from None
+    if not model.HasField("mlProgram"):
+        kind = model.WhichOneof("Type") or "empty or newer model"
+        raise PackageError(f"cannot read {path}: only ML programs are supported, and this is: {kind}")
+    return Package(path, model, Store(file.parent))

@@ -1,0 +1,8 @@
+"""Runs a saved Core ML package in NumPy, with float16's rounding and overflow after every op.
+
+It follows MIL's op definitions and shares no code with the lowering, so that one misreading cannot hide in both.
+"""
+
+from mlxbridge.coreml.simulator.machine import Observer, Simulator
+
+__all__ = ["Observer", "Simulator"]
