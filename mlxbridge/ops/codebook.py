@@ -11,7 +11,7 @@ _KERNEL = Kernel("nearest_code", inputs=("x", "codes"), outputs=("indices", "dis
 _ROWS = 8
 _CODES = 128
 _ENOUGH_GROUPS = 2048
-_DISTANCES_AT_ONCE = 1 << 22
+_DISTANCES_AT_ONCE = 1 << 20
 
 
 def vector_quantize(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> tuple[mx.array, mx.array]:
