@@ -7,7 +7,7 @@ struct CausalFilter {
   Strip<WIDTH> past, present;
 
   template <typename Weight, typename Bias>
-  CausalFilter(Weight weight, Bias bias, uint batch, int first, int length, int channel, int channels)
+  CausalFilter(Weight weight, Bias bias, uint batch, int first, int length, int channel, int channels) thread
       : past(batch, first, TAPS - 1, channel, channels),
         present(batch, first - (TAPS - 1), length, channel, channels) {
     GPU_UNROLL for (int k = 0; k < TAPS; ++k) {
@@ -17,11 +17,11 @@ struct CausalFilter {
   }
 
   template <typename State, typename Input>
-  Pack<WIDTH> read(State state, Input x, int t) const {
+  Pack<WIDTH> read(State state, Input x, int t) const thread {
     return past.first + t < TAPS - 1 ? past.read(state, t) : present.read(x, t);
   }
 
-  Pack<WIDTH> apply(thread const Pack<WIDTH>* window) const {
+  Pack<WIDTH> apply(thread const Pack<WIDTH>* window) const thread {
     Pack<WIDTH> sum = offset;
     GPU_UNROLL for (int k = 0; k < TAPS; ++k) sum = sum + taps[k] * window[k];
     return sum;

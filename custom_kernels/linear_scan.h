@@ -1,10 +1,10 @@
 // Steps h -> a * h + b, and how they compose. A COMPLEX pack holds real and imaginary parts in turn.
 
 template <bool COMPLEX, int WIDTH>
-Pack<WIDTH> times(Pack<WIDTH> x, Pack<WIDTH> y) {
+METAL_FUNC Pack<WIDTH> times(Pack<WIDTH> x, Pack<WIDTH> y) {
   if (!COMPLEX) return x * y;
   Pack<WIDTH> result;
-  GPU_UNROLL for (int i = 0; i + 1 < WIDTH; i += 2) {
+  UNROLL for (int i = 0; i + 1 < WIDTH; i += 2) {
     result.part[i] = x.part[i] * y.part[i] - x.part[i + 1] * y.part[i + 1];
     result.part[i + 1] = x.part[i] * y.part[i + 1] + x.part[i + 1] * y.part[i];
   }
@@ -12,18 +12,18 @@ Pack<WIDTH> times(Pack<WIDTH> x, Pack<WIDTH> y) {
 }
 
 template <bool COMPLEX, int WIDTH>
-Pack<WIDTH> conjugate(Pack<WIDTH> x) {
+METAL_FUNC Pack<WIDTH> conjugate(Pack<WIDTH> x) {
   PACK_OF(COMPLEX && i % 2 ? -x.part[i] : x.part[i]);
 }
 
 // A product of many factors above 1 may overflow while the state that it multiplies is still zero.
 template <int WIDTH>
-Pack<WIDTH> bounded(Pack<WIDTH> x) {
+METAL_FUNC Pack<WIDTH> bounded(Pack<WIDTH> x) {
   PACK_OF(fabs(x.part[i]) > 3.0e38f ? copysign(3.0e38f, x.part[i]) : x.part[i]);
 }
 
 template <int WIDTH>
-Pack<WIDTH> from_lane_below(Pack<WIDTH> x, int distance) {
+METAL_FUNC Pack<WIDTH> from_lane_below(Pack<WIDTH> x, int distance) {
   PACK_OF(simd_shuffle_up(x.part[i], distance));
 }
 
@@ -37,15 +37,15 @@ struct Affine {
     return result;
   }
 
-  Pack<WIDTH> apply(Pack<WIDTH> h) const {
+  Pack<WIDTH> apply(Pack<WIDTH> h) const thread {
     return times<COMPLEX>(a, h) + b;
   }
 
-  Affine after(Affine earlier) const {
+  Affine after(Affine earlier) const thread {
     return {bounded(times<COMPLEX>(a, earlier.a)), apply(earlier.b)};
   }
 
-  Affine below(int distance) const {
+  Affine below(int distance) const thread {
     return {from_lane_below(a, distance), from_lane_below(b, distance)};
   }
 };

@@ -1,48 +1,72 @@
 // Neighbouring channels that one thread works on together: one on a GPU, whose lanes lie side by
 // side, and a vector's worth on the CPU.
 
-template <int WIDTH>
-struct Pack {
-  float part[WIDTH];
-};
-
 #define PACK_OF(expression)                                           \
   Pack<WIDTH> result;                                                 \
-  GPU_UNROLL for (int i = 0; i < WIDTH; ++i) result.part[i] = expression; \
+  UNROLL for (int i = 0; i < WIDTH; ++i) result.part[i] = expression; \
   return result
 
+#if defined(__METAL_VERSION__) || defined(__CUDA_ARCH__) || defined(MSL_STRICT) || defined(MSL_CHECK)
+#define PACK_PARTS(name) float name[WIDTH]
+#define PACK_OPERATION(x, op, y) PACK_OF(x.part[i] op y.part[i])
+#define PACK_FUNCTION METAL_FUNC
+#else
+// The CPU's compilers take an array apart but keep a vector whole. They only vectorise a long function
+// of each part while it is a loop, in a function of its own.
+#define PACK_PARTS(name)                                        \
+  typedef float Vector __attribute__((vector_size(4 * WIDTH))); \
+  Vector name
+#define PACK_OPERATION(x, op, y) return {x.part op y.part}
+#define PACK_FUNCTION __attribute__((noinline))
+#endif
+
 template <int WIDTH>
-Pack<WIDTH> filled(float value) {
+struct Pack {
+  PACK_PARTS(part);
+};
+
+template <int WIDTH>
+METAL_FUNC Pack<WIDTH> filled(float value) {
   PACK_OF(value);
 }
 
 template <int WIDTH>
-Pack<WIDTH> operator+(Pack<WIDTH> x, Pack<WIDTH> y) {
-  PACK_OF(x.part[i] + y.part[i]);
+METAL_FUNC Pack<WIDTH> operator+(Pack<WIDTH> x, Pack<WIDTH> y) {
+  PACK_OPERATION(x, +, y);
 }
 
 template <int WIDTH>
-Pack<WIDTH> operator*(Pack<WIDTH> x, Pack<WIDTH> y) {
-  PACK_OF(x.part[i] * y.part[i]);
+METAL_FUNC Pack<WIDTH> operator*(Pack<WIDTH> x, Pack<WIDTH> y) {
+  PACK_OPERATION(x, *, y);
 }
 
 template <int WIDTH>
-Pack<WIDTH> operator*(float x, Pack<WIDTH> y) {
-  PACK_OF(x * y.part[i]);
+METAL_FUNC Pack<WIDTH> operator/(Pack<WIDTH> x, Pack<WIDTH> y) {
+  PACK_OPERATION(x, /, y);
 }
 
 template <int WIDTH>
-Pack<WIDTH> exponential(Pack<WIDTH> x) {
-  PACK_OF(fast::exp(x.part[i]));
+METAL_FUNC Pack<WIDTH> operator*(float x, Pack<WIDTH> y) {
+  return filled<WIDTH>(x) * y;
 }
 
 template <int WIDTH>
-Pack<WIDTH> logistic(Pack<WIDTH> x) {
-  PACK_OF(1.0f / (1.0f + fast::exp(-x.part[i])));
+PACK_FUNCTION Pack<WIDTH> exponential(Pack<WIDTH> x) {
+  Pack<WIDTH> result;
+  thread const float* from = (thread const float*)&x;
+  thread float* to = (thread float*)&result;
+  SIMD_LOOP for (int i = 0; i < WIDTH; ++i) to[i] = fast::exp(from[i]);
+  return result;
 }
 
 template <int WIDTH>
-float total_of(Pack<WIDTH> x) {
+METAL_FUNC Pack<WIDTH> logistic(Pack<WIDTH> x) {
+  const Pack<WIDTH> one = filled<WIDTH>(1.0f);
+  return one / (one + exponential(-1.0f * x));
+}
+
+template <int WIDTH>
+METAL_FUNC float total_of(Pack<WIDTH> x) {
   float total = 0.0f;
   SIMD_SUM_LOOP(total) for (int i = 0; i < WIDTH; ++i) total += x.part[i];
   return total;
@@ -50,7 +74,7 @@ float total_of(Pack<WIDTH> x) {
 
 // The first `count` parts come from memory, and the rest are zero.
 template <int WIDTH, typename Pointer>
-Pack<WIDTH> read_pack(Pointer data, int count, int stride = 1) {
+METAL_FUNC Pack<WIDTH> read_pack(Pointer data, int count, int stride = 1) {
   if (WIDTH > 1 && count >= WIDTH) {
     PACK_OF(float(data[i * stride]));
   }
@@ -58,9 +82,11 @@ Pack<WIDTH> read_pack(Pointer data, int count, int stride = 1) {
 }
 
 template <int WIDTH, typename T>
-void write_pack(device T* data, Pack<WIDTH> x, int count, int stride = 1) {
-  GPU_UNROLL for (int i = 0; i < WIDTH; ++i) {
-    if (i < count) data[i * stride] = T(x.part[i]);
+METAL_FUNC void write_pack(device T* data, Pack<WIDTH> x, int count, int stride = 1) {
+  if (count >= WIDTH) {
+    UNROLL for (int i = 0; i < WIDTH; ++i) data[i * stride] = T(x.part[i]);
+  } else {
+    for (int i = 0; i + 1 < WIDTH && i < count; ++i) data[i * stride] = T(x.part[i]);
   }
 }
 
@@ -71,33 +97,33 @@ struct Strip {
   size_t origin;
   int first, length, channels, channel;
 
-  Strip(uint batch, int first_time, int times, int first_channel, int all_channels)
+  Strip(uint batch, int first_time, int times, int first_channel, int all_channels) thread
       : origin(size_t(batch) * times * all_channels + first_channel),
         first(first_time),
         length(times),
         channels(all_channels),
         channel(first_channel) {}
 
-  int width() const {
+  int width() const thread {
     return channels - channel;
   }
 
-  int width_at(int t) const {
+  int width_at(int t) const thread {
     return first + t >= 0 && first + t < length ? width() : 0;
   }
 
   template <typename Pointer>
-  Pointer place(Pointer data, int t) const {
-    return data + origin + long(first) * channels + t * channels;
+  Pointer place(Pointer data, int t) const thread {
+    return data + origin + (long(first) + t) * channels;
   }
 
   template <typename Pointer>
-  Pack<WIDTH> read(Pointer data, int t) const {
+  METAL_FUNC Pack<WIDTH> read(Pointer data, int t) const thread {
     return read_pack<WIDTH>(place(data, t), width_at(t));
   }
 
   template <typename T>
-  void write(device T* data, int t, Pack<WIDTH> x) const {
+  METAL_FUNC void write(device T* data, int t, Pack<WIDTH> x) const thread {
     write_pack(place(data, t), x, width_at(t));
   }
 };

@@ -8,7 +8,7 @@ struct SelectiveChunk {
   uint batch;
   int index, chunks, size;
 
-  SelectiveChunk(uint3 id, int channel, int length, int channels, int state_size)
+  SelectiveChunk(uint3 id, int channel, int length, int channels, int state_size) thread
       : tokens(id.z, id.y * STEPS, length, channel, channels),
         batch(id.z),
         index(id.y),
@@ -17,42 +17,42 @@ struct SelectiveChunk {
 
   // b[t, n] or c[t, n].
   template <typename Pointer>
-  float mixer(Pointer data, int t, int n) const {
+  float mixer(Pointer data, int t, int n) const thread {
     const auto mine = data + (size_t(batch) * tokens.length + tokens.first) * size + n;
     return tokens.first + t < tokens.length ? mine[t * size] : 0.0f;
   }
 
   template <typename Pointer>
-  Pack<WIDTH> rate(Pointer a, int n) const {
+  Pack<WIDTH> rate(Pointer a, int n) const thread {
     return read_pack<WIDTH>(a + tokens.channel * size + n, tokens.width(), size);
   }
 
   // State n's place in a [batch, channels, N] array.
-  size_t in_state(int n) const {
+  size_t in_state(int n) const thread {
     return (size_t(batch) * tokens.channels + tokens.channel) * size + n;
   }
 
   // State n's place in a [batch, chunks, N, channels] array.
-  size_t in_chunk(int chunk, int n) const {
+  size_t in_chunk(int chunk, int n) const thread {
     return ((size_t(batch) * chunks + chunk) * size + n) * tokens.channels + tokens.channel;
   }
 
-  bool is_first(bool reverse) const {
+  bool is_first(bool reverse) const thread {
     return index == (reverse ? chunks - 1 : 0);
   }
 
   template <typename Pointer>
-  Pack<WIDTH> read_state(Pointer state, int n) const {
+  Pack<WIDTH> read_state(Pointer state, int n) const thread {
     return read_pack<WIDTH>(state + in_state(n), tokens.width(), size);
   }
 
-  void write_state(device float* state, int n, Pack<WIDTH> value) const {
+  void write_state(device float* state, int n, Pack<WIDTH> value) const thread {
     write_pack(state + in_state(n), value, tokens.width(), size);
   }
 
   // What enters this chunk: `initial`, or what the chunk before it ended with.
   template <typename Initial, typename Ends>
-  Pack<WIDTH> entering(Initial initial, Ends ends, int n, bool reverse) const {
+  Pack<WIDTH> entering(Initial initial, Ends ends, int n, bool reverse) const thread {
     if (is_first(reverse)) return read_state(initial, n);
     return read_pack<WIDTH>(ends + in_chunk(reverse ? index + 1 : index - 1, n), tokens.width());
   }

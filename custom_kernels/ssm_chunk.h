@@ -15,20 +15,20 @@ struct Chunk {
   size_t origin;  // the token at position 0, counted over the whole batch
   int count;
 
-  Chunk(uint batch, int index, int length) {
+  Chunk(uint batch, int index, int length) thread {
     count = min(CHUNK, length - index * CHUNK);
     origin = size_t(batch) * length + index * CHUNK + (REVERSE ? count - 1 : 0);
   }
 
   // Positions by `width`, of one part (head or group) of a [batch, length, parts, width] array.
   template <typename Pointer>
-  View<Pointer, true> of(Pointer data, int part, int parts, int width) const {
+  View<Pointer, true> of(Pointer data, int part, int parts, int width) const thread {
     return {data + (origin * parts + part) * width, (REVERSE ? -parts : parts) * width, 1, count, width};
   }
 
   // Later by earlier positions, of a [CHUNK, CHUNK] matrix that holds later by earlier tokens.
   template <typename Pointer>
-  View<Pointer, !REVERSE> pairs(Pointer data) const {
+  View<Pointer, !REVERSE> pairs(Pointer data) const thread {
     if (REVERSE) return {data + (count - 1) * (CHUNK + 1), -1, -CHUNK, count, count};
     return {data, CHUNK, 1, count, count};
   }
@@ -44,11 +44,11 @@ struct Decays {
   threadgroup float* fine;
   threadgroup float* dt;
 
-  Decays(threadgroup float* memory) : coarse(memory), fine(memory + CHUNK + 1), dt(memory + 2 * CHUNK + 2) {}
+  Decays(threadgroup float* memory) thread : coarse(memory), fine(memory + CHUNK + 1), dt(memory + 2 * CHUNK + 2) {}
 
   // The whole group calls this together.
   template <int LANES, typename Steps>
-  void measure(Steps steps, float a, uint worker) const {
+  void measure(Steps steps, float a, uint worker) const thread {
     enum { RUN = CHUNK / LANES };
     threadgroup_barrier(mem_flags::mem_threadgroup);
     if (worker < LANES) {
@@ -73,33 +73,33 @@ struct Decays {
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
 
-  float span(int from, int to) const {
+  float span(int from, int to) const thread {
     return fast::exp((coarse[to] - coarse[from]) + (fine[to] - fine[from]));
   }
 
   // Going forwards, a token's own decay comes before its input; going backwards, after.
-  int mark(int position) const {
+  int mark(int position) const thread {
     return REVERSE ? position : position + 1;
   }
 
-  float since_start(int position) const {
+  float since_start(int position) const thread {
     return span(0, mark(position));
   }
 
   // dt scales what enters the forward scan, and what leaves the reverse one.
-  float input_scale(int position) const {
+  float input_scale(int position) const thread {
     return REVERSE ? 1.0f : dt[position];
   }
 
-  float output_scale(int position) const {
+  float output_scale(int position) const thread {
     return REVERSE ? dt[position] : 1.0f;
   }
 
-  float until_end(int position) const {
+  float until_end(int position) const thread {
     return input_scale(position) * span(mark(position), CHUNK);
   }
 
-  float between(int earlier, int later) const {
+  float between(int earlier, int later) const thread {
     return input_scale(earlier) * span(mark(earlier), mark(later));
   }
 };
@@ -111,7 +111,7 @@ struct EarlierOnly {
   Decays<REVERSE> decays;
   int first;
 
-  float apply(float score, int row, int column) const {
+  float apply(float score, int row, int column) const thread {
     const float decayed = score * decays.between(column, first + row);
     return column < first + row ? decayed : 0.0f;
   }
@@ -121,7 +121,7 @@ struct EarlierOnly {
 struct NotLater {
   int first;
 
-  float apply(float score, int row, int column) const {
+  float apply(float score, int row, int column) const thread {
     return column <= first + row ? score : 0.0f;
   }
 };
@@ -130,7 +130,7 @@ struct NotLater {
 struct Team {
   int group, first_head, end_head;
 
-  Team(int index, int teams, int heads, int groups) {
+  Team(int index, int teams, int heads, int groups) thread {
     const int per_group = teams / groups, group_heads = heads / groups, place = index % per_group;
     group = index / per_group;
     first_head = group * group_heads + place * group_heads / per_group;

@@ -11,15 +11,15 @@ struct View {
   Pointer data;
   int row_step, column_step, rows, columns;
 
-  float at(int row, int column) const {
+  float at(int row, int column) const thread {
     return row < rows && column < columns ? float(data[row * row_step + column * column_step]) : 0.0f;
   }
 
-  View from(int row, int column) const {
+  View from(int row, int column) const thread {
     return {data + (row * row_step + column * column_step), row_step, column_step, rows - row, columns - column};
   }
 
-  View<Pointer, !ROW_MAJOR> transposed() const {
+  View<Pointer, !ROW_MAJOR> transposed() const thread {
     return {data, column_step, row_step, columns, rows};
   }
 };
@@ -52,13 +52,21 @@ struct Slab {
   int slot, term;
   float value[TERMS][SLOTS];
 
-  Slab(uint worker)
+  Slab(uint worker) thread
       : slot(ROW_MAJOR ? worker / TERM_THREADS : worker % SLOT_THREADS),
         term(ROW_MAJOR ? worker % TERM_THREADS : worker / SLOT_THREADS) {}
 
   template <typename Pointer>
-  void fetch(View<Pointer, ROW_MAJOR> source, int first_term) {
+  METAL_FUNC void fetch(View<Pointer, ROW_MAJOR> source, int first_term) thread {
     const auto mine = source.from(index_in_slot<THREADS>(slot), first_term + term);
+    if (THREADS == 1 && mine.rows >= TILE && mine.columns >= TILE_DEPTH) {
+      // Without checks at the edges, the CPU copies whole vectors.
+      for (int k = 0; k < TERMS; ++k) {
+        const auto line = mine.data + k * mine.column_step;
+        SIMD_LOOP for (long i = 0; i < SLOTS; ++i) value[k][i] = float(line[i * mine.row_step]);
+      }
+      return;
+    }
     GPU_UNROLL for (int k = 0; k < TERMS; ++k) {
       GPU_UNROLL for (int i = 0; i < SLOTS; ++i) {
         value[k][i] = mine.at(index_in_slot<THREADS>(i * SLOT_THREADS), k * TERM_THREADS);
@@ -67,19 +75,20 @@ struct Slab {
   }
 
   template <typename Weight>
-  void stage(threadgroup float* panel, int first_term, Weight weight) const {
+  METAL_FUNC void stage(threadgroup float* panel, int first_term, Weight weight) const thread {
     GPU_UNROLL for (int k = 0; k < TERMS; ++k) {
-      GPU_UNROLL for (int i = 0; i < SLOTS; ++i) {
+      const int column = term + k * TERM_THREADS;
+      threadgroup float* line = panel + column * TILE_PITCH + slot;
+      GPU_UNROLL SIMD_LOOP for (int i = 0; i < SLOTS; ++i) {
         const int row = index_in_slot<THREADS>(slot) + index_in_slot<THREADS>(i * SLOT_THREADS);
-        const int column = term + k * TERM_THREADS;
-        panel[column * TILE_PITCH + slot + i * SLOT_THREADS] = weight.apply(value[k][i], row, first_term + column);
+        line[i * SLOT_THREADS] = weight.apply(value[k][i], row, first_term + column);
       }
     }
   }
 };
 
 struct Unweighted {
-  float apply(float value, int, int) const {
+  float apply(float value, int, int) const thread {
     return value;
   }
 };
@@ -88,7 +97,7 @@ template <bool BY_ROW>
 struct Weighted {
   threadgroup const float* weights;
 
-  float apply(float value, int row, int column) const {
+  float apply(float value, int row, int column) const thread {
     return value * weights[BY_ROW ? row : column];
   }
 };
@@ -108,26 +117,26 @@ struct Tile {
   int row_slot, column_slot;
   float value[ROWS][COLUMNS];
 
-  Tile(uint index)
+  Tile(uint index) thread
       : worker(index), row_slot(index / ROW_THREADS * ROWS), column_slot(index % ROW_THREADS * COLUMNS), value{} {}
 
-  int row(int r) const {
+  int row(int r) const thread {
     return index_in_slot<THREADS>(row_slot) + index_in_slot<THREADS>(r);
   }
 
-  int column(int c) const {
+  int column(int c) const thread {
     return index_in_slot<THREADS>(column_slot) + index_in_slot<THREADS>(c);
   }
 
   template <typename Source>
-  void read(Source source) {
+  METAL_FUNC void read(Source source) thread {
     GPU_UNROLL for (int r = 0; r < ROWS; ++r) {
       GPU_UNROLL for (int c = 0; c < COLUMNS; ++c) value[r][c] = source.at(row(r), column(c));
     }
   }
 
   template <typename T, bool ROW_MAJOR>
-  void write(View<device T*, ROW_MAJOR> target) const {
+  METAL_FUNC void write(View<device T*, ROW_MAJOR> target) const thread {
     GPU_UNROLL for (int r = 0; r < ROWS; ++r) {
       GPU_UNROLL for (int c = 0; c < COLUMNS; ++c) {
         if (row(r) < target.rows && column(c) < target.columns) {
@@ -138,15 +147,15 @@ struct Tile {
   }
 
   // The total of `part` over the threads that share this thread's rows.
-  float row_total(float part) const {
+  float row_total(float part) const thread {
     GPU_UNROLL for (int offset = 1; offset < ROW_THREADS; offset *= 2) part += simd_shuffle_xor(part, offset);
     return part;
   }
 
   // Adds weight(left) * right^T. The whole group calls this together; it begins with a barrier.
   template <typename Left, bool LEFT_MAJOR, typename Right, bool RIGHT_MAJOR, typename Weight>
-  void add_product(
-      threadgroup float* panels, View<Left, LEFT_MAJOR> left, View<Right, RIGHT_MAJOR> right, Weight weight) {
+  METAL_FUNC void add_product(
+      threadgroup float* panels, View<Left, LEFT_MAJOR> left, View<Right, RIGHT_MAJOR> right, Weight weight) thread {
     threadgroup float* right_panel = panels + TILE_PANELS / 2;
     Slab<THREADS, LEFT_MAJOR> left_slab(worker);
     Slab<THREADS, RIGHT_MAJOR> right_slab(worker);
@@ -166,21 +175,23 @@ struct Tile {
     }
   }
 
-  void add_patch(threadgroup const float* left, threadgroup const float* right, int r0, int c0) {
+  void add_patch(threadgroup const float* left, threadgroup const float* right, int r0, int c0) thread {
+    left += row_slot + r0;
+    right += column_slot + c0;
     float sum[PATCH_ROWS][PATCH_COLUMNS];
     GPU_UNROLL for (int r = 0; r < PATCH_ROWS; ++r) {
-      GPU_UNROLL for (int c = 0; c < PATCH_COLUMNS; ++c) sum[r][c] = value[r0 + r][c0 + c];
+      UNROLL for (int c = 0; c < PATCH_COLUMNS; ++c) sum[r][c] = value[r0 + r][c0 + c];
     }
     GPU_UNROLL for (int k = 0; k < TILE_DEPTH; ++k) {
-      GPU_UNROLL for (int r = 0; r < PATCH_ROWS; ++r) {
-        const float factor = left[k * TILE_PITCH + row_slot + r0 + r];
-        GPU_UNROLL for (int c = 0; c < PATCH_COLUMNS; ++c) {
-          sum[r][c] += factor * right[k * TILE_PITCH + column_slot + c0 + c];
+      UNROLL for (int r = 0; r < PATCH_ROWS; ++r) {
+        const float factor = (left + k * TILE_PITCH)[r];
+        UNROLL for (int c = 0; c < PATCH_COLUMNS; ++c) {
+          sum[r][c] += factor * (right + k * TILE_PITCH)[c];
         }
       }
     }
     GPU_UNROLL for (int r = 0; r < PATCH_ROWS; ++r) {
-      GPU_UNROLL for (int c = 0; c < PATCH_COLUMNS; ++c) value[r0 + r][c0 + c] = sum[r][c];
+      UNROLL for (int c = 0; c < PATCH_COLUMNS; ++c) value[r0 + r][c0 + c] = sum[r][c];
     }
   }
 };

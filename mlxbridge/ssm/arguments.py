@@ -26,14 +26,17 @@ def shaped(x: ArrayLike, name: str, shape: Shape) -> mx.array:
 
 
 def shaped_or_zeros(x: ArrayLike | None, name: str, shape: Shape, dtype: mx.Dtype = mx.float32) -> mx.array:
-    return mx.zeros(shape, dtype) if x is None else shaped(x, name, shape).astype(dtype)
+    if x is None:
+        return mx.zeros(shape, dtype)
+    x = shaped(x, name, shape)
+    return x if x.dtype == dtype else x.astype(dtype)
 
 
 def step_mask(mask: ArrayLike | None, steps: Shape) -> mx.array | None:
     """`mask` as booleans of shape `steps`, which is [..., L]; its batch axes may broadcast."""
     if mask is None:
         return None
-    mask = mx.array(mask)
+    mask = mask if isinstance(mask, mx.array) else as_float(mask, "mask")
     fits = 1 <= mask.ndim <= len(steps) and mask.shape[-1] == steps[-1]
     if not fits or any(
         size not in (1, full) for size, full in zip(mask.shape[::-1], steps[::-1], strict=False)

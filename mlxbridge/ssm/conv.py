@@ -5,8 +5,9 @@ import mlx.core as mx
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.msl import CannotLaunch, Kernel, Target
 from mlxbridge.op import Arrays, Op
+from mlxbridge.ops.sums import long_sum
 from mlxbridge.ssm.arguments import one_batch_axis, sequence, shaped, shaped_or_zeros
-from mlxbridge.ssm.geometry import THREADS, ceil_div, channel_blocks, pack_width
+from mlxbridge.ssm.geometry import THREADS, Output, ceil_div, channel_blocks, pack_width
 
 _CONV = Kernel("causal_conv1d", inputs=("x", "state", "weight", "bias"), outputs=("y", "last"))
 _GRAD = Kernel(
@@ -74,7 +75,7 @@ def _launch(
     inputs: Arrays,
     runs: int,
     silu: bool,
-    *more_outputs: tuple[tuple[int, ...], mx.Dtype],
+    *more_outputs: Output,
 ) -> Arrays:
     x, state, weight = inputs[:3]
     if weight.shape[1] > _MOST_TAPS:
@@ -101,7 +102,7 @@ def _backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arr
     runs = ceil_div(length + taps - 1, _STEPS)
     parts = ((batch * runs, taps + 1, channels), mx.float32)
     dx, dstate, dfilter = _launch(_GRAD, target, (*operands, *cotangents), runs, silu, parts)
-    dfilter = dfilter.sum(0)
+    dfilter = long_sum(dfilter, 0)
     return dx, dstate, dfilter[:taps].T.reshape(weight.shape), dfilter[taps]
 
 

@@ -1,6 +1,11 @@
-"""How channels are shared out in the kernels built on custom_kernels/pack.h."""
+"""What the state-space kernels' launches share."""
+
+import mlx.core as mx
 
 from mlxbridge.msl import Target
+
+# The shape and dtype of a kernel's output.
+Output = tuple[tuple[int, ...], mx.Dtype]
 
 THREADS = 128
 
@@ -10,7 +15,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def pack_width(target: Target) -> int:
-    """Channels per thread."""
+    """Channels per thread, as in custom_kernels/pack.h."""
     return 16 if target == "cpu" else 1
 
 

@@ -1,6 +1,7 @@
 """The first-order recurrence h[t] = a[t]·h[t−1] + b[t]."""
 
 import math
+from collections.abc import Sequence
 
 import mlx.core as mx
 from numpy.lib.array_utils import normalize_axis_index
@@ -9,7 +10,7 @@ from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.sums import long_sum
-from mlxbridge.ssm.geometry import ceil_div
+from mlxbridge.ssm.geometry import Output, ceil_div
 
 _KERNEL = Kernel(
     "linear_scan", inputs=("a", "b", "initial", "ends", "states", "span"), outputs=("h", "extra")
@@ -122,7 +123,7 @@ def run_kernel(
     template = {"WIDTH": width, "ACROSS": across, "RUN": run, "COMPLEX": is_complex}
     template |= {"REVERSE": reverse, "ADJOINT": adjoint}
 
-    def launch(ends: mx.array, outputs: list[tuple[tuple[int, ...], mx.Dtype]], summary: bool) -> Arrays:
+    def launch(ends: mx.array, outputs: Sequence[Output], summary: bool) -> Arrays:
         found = _KERNEL(
             target,
             [a, b, initial, ends, states, min(span, length)],

@@ -4,6 +4,7 @@ import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.op import Arrays, Op
+from mlxbridge.ops.matmul import exact_matmul
 from mlxbridge.ssm import scan_kernels
 from mlxbridge.ssm.arguments import (
     masked,
@@ -119,14 +120,14 @@ def _portable(
     between = mx.exp(mx.cumsum(mx.where(times[:, None] > times, exponents, 0), axis=-2))
     since_start = mx.exp(mx.cumsum(exponents, axis=-2))
 
-    added = ((keys * between[..., -1:, :]) @ inputs).reshape(batch, chunks, heads, -1)
+    added = exact_matmul(keys * between[..., -1:, :], inputs).reshape(batch, chunks, heads, -1)
     kept = since_start[..., -1, :].reshape(batch, chunks, heads, 1)
     first = (state.swapaxes(-1, -2) if swapped else state).reshape(batch, heads, -1)
     ends = scan_in_pairs(kept, added, first)
     starts = mx.concatenate([first[:, None], ends[:, :-1]], axis=1) if chunks > 1 else first
 
-    y = mx.where(times[:, None] >= times, (queries @ keys) * between, 0) @ inputs
-    y += since_start * (queries @ starts.reshape(batch * chunks, groups, -1, size, width))
+    y = exact_matmul(mx.where(times[:, None] >= times, exact_matmul(queries, keys) * between, 0), inputs)
+    y += since_start * exact_matmul(queries, starts.reshape(batch * chunks, groups, -1, size, width))
     y = y.transpose(0, 3, 1, 2, 4).reshape(batch, -1, heads, width)[:, :length] + d[:, None] * wide
     last = ends[:, -1].reshape(batch, heads, size, width)
     return y.astype(x.dtype), last.swapaxes(-1, -2) if swapped else last

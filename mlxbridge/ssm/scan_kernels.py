@@ -1,12 +1,14 @@
 """The Mamba-2 scan as kernel launches; custom_kernels/ssm_chunk.h gives the method."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
 
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays
-from mlxbridge.ssm.geometry import ceil_div
+from mlxbridge.ops.sums import long_sum
+from mlxbridge.ssm.geometry import Output, ceil_div
 
 _SCORES = Kernel("ssm_scores", inputs=("b", "c"), outputs=("scores",))
 _STATES = Kernel("ssm_states", inputs=("keys", "values", "dt", "a", "initial"), outputs=("starts", "last"))
@@ -77,8 +79,8 @@ def backward(
         scan.queries_grad(b, dy, dscores, starts, reverse=False),
         a * dexponent + sent + own,
         dstate,
-        (dt * dexponent).sum((0, 1)),
-        skip.sum((0, 1)),
+        long_sum((dt * dexponent).flatten(0, 1), 0),
+        long_sum(skip.flatten(0, 1), 0),
     )
 
 
@@ -181,7 +183,7 @@ class _Launcher:
         self,
         kernel: Kernel,
         inputs: list[mx.array | int],
-        outputs: list[tuple[tuple[int, ...], mx.Dtype]],
+        outputs: Sequence[Output],
         groups: tuple[int, int],
         **flags: bool,
     ) -> Arrays:

@@ -1,10 +1,13 @@
 """The Mamba-1 scan, in which every channel and state has its own rate of decay."""
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
+from mlxbridge.ops.sums import long_sum
 from mlxbridge.ssm import linear
 from mlxbridge.ssm.arguments import (
     masked,
@@ -15,7 +18,7 @@ from mlxbridge.ssm.arguments import (
     skipped,
     step_mask,
 )
-from mlxbridge.ssm.geometry import THREADS, ceil_div, channel_blocks, pack_width
+from mlxbridge.ssm.geometry import THREADS, Output, ceil_div, channel_blocks, pack_width
 
 _SUMMARY = Kernel(
     "selective_summary", inputs=("inputs", "dt", "mixers", "initial", "a"), outputs=("kept", "added")
@@ -87,7 +90,7 @@ def _launch(
     kernel: Kernel,
     target: Target,
     inputs: list[mx.array],
-    outputs: list[tuple[tuple[int, ...], mx.Dtype]],
+    outputs: Sequence[Output],
     size: int,
     steps: int,
     **flags: bool,
@@ -157,7 +160,7 @@ def _backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arr
         _GRAD_STEPS,
     )
     db, dc = dmixers.sum(1).transpose(3, 0, 1, 4, 2).flatten(2, 3)[:, :, :length]
-    return dx, ddt, db, dc, dstate, da.sum(0).T, dd.sum(0)
+    return dx, ddt, db, dc, dstate, long_sum(da, 0).T, long_sum(dd, 0)
 
 
 SELECTIVE_SCAN = Op("selective_scan", _portable, _forward, _backward, batched=range(5), float32=True)

@@ -1,10 +1,12 @@
 """mlx-lm's `ssm_update`, on mlxbridge's kernels."""
 
 import mlx.core as mx
+import numpy as np
 
 from mlxbridge.arrays import ArrayLike
 from mlxbridge.ssm.arguments import sequence, shaped, shaped_or_zeros, step_mask
 from mlxbridge.ssm.scan import grouped, run_scan
+from mlxbridge.ssm.step import STEP
 
 
 def ssm_update(
@@ -44,8 +46,13 @@ def ssm_update(
     b, c = grouped(B, C, steps, heads)
     state = shaped_or_zeros(state, "state", (*steps[:-1], heads, x.shape[-1], b.shape[-1]))
     mask = _within(lengths, step_mask(mask, steps), steps)
-    x = x.astype(mx.result_type(x, d))
-    dt = mx.clip(mx.logaddexp(dt.astype(mx.float32) + dt_bias, 0), *time_step_limit)
+    low, high = map(float, time_step_limit)
+    if x.dtype != d.dtype:
+        x = x.astype(mx.float32)
+    if steps[-1] == 1 and len(steps) > 1 and mask is None:
+        y, state = STEP(x, a_log, b, c, dt, state, d, dt_bias, limits=(low, high))
+        return y, state
+    dt = mx.clip(mx.logaddexp(dt.astype(mx.float32) + dt_bias, 0), low, high)
     return run_scan(x, -mx.exp(a_log.astype(mx.float32)), b, c, dt, d, state, mask, swapped=True)
 
 
@@ -53,7 +60,7 @@ def _within(lengths: ArrayLike | None, mask: mx.array | None, steps: tuple[int, 
     """`mask`, made false from each sequence's length on."""
     if lengths is None:
         return mask
-    lengths = mx.array(lengths)
+    lengths = lengths if isinstance(lengths, mx.array) else mx.array(np.asarray(lengths))
     if lengths.shape != steps[:-1]:
         raise ValueError(f"lengths must have shape {steps[:-1]}, one per sequence; got {lengths.shape}")
     within = mx.arange(steps[-1]) < lengths[..., None]

@@ -40,7 +40,7 @@ TOKENS = mx.random.randint(0, 50, (2, 24), key=mx.random.key(0))
 
 
 @pytest.fixture(autouse=True)
-def on_the_cpu():
+def on_the_cpu(generic_builds):
     """mlx-lm's own results are no oracle on a GPU: it has TF32 products and a step for N = 32k only."""
     with on_path("cpu"):
         yield

@@ -12,6 +12,8 @@ import mlxbridge
 from mlxbridge import ssm
 from mlxbridge.op import recording
 
+pytestmark = pytest.mark.usefixtures("generic_builds")
+
 NATIVE = ("portable", "cpu", "cuda", "metal")
 everywhere = pytest.mark.parametrize("path", NATIVE)
 quick = settings(max_examples=12, deadline=None, derandomize=True, database=None)

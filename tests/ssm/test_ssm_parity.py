@@ -5,11 +5,12 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 import ssm.reference as reference
-from parity import Case, parity
+from parity import PATHS, Case, parity
 
 from mlxbridge import ssm
 
 BF16, F16 = mx.bfloat16, mx.float16
+UNEMULATED = [path for path in PATHS if path != "emulator"]
 
 
 def case(function, name, inputs, dtype=mx.float32, op=None, options=None, **more):
@@ -49,12 +50,12 @@ def conv(name, *sizes, activation="silu", **more):
 
 
 CASES = [
-    scan("three chunks, masked", (2,), 263, 4, 5, 2, 7, mask=True),
-    scan("several tiles", (), 70, 1, 67, None, 65),
-    scan("one value", (1,), 1, 1, 1, 1, 1),
+    scan("three chunks, masked", (2,), 263, 4, 5, 2, 7, mask=True, paths=UNEMULATED),
+    scan("several tiles", (), 9, 1, 67, None, 65),
+    scan("one value", (1,), 1, 1, 1, 1, 1, dtype=F16),
     scan("two teams of heads", (1, 1), 7, 9, 8, 1, 8, dtype=BF16),
-    case("ssm_update", "prefill", reference.update_inputs(2, 130, 4, 5, 2, 7), op="ssm_scan"),
-    case("ssm_update", "float16", reference.update_inputs(1, 8, 2, 3, 1, 4), F16, op="ssm_scan"),
+    case("ssm_update", "prefill", reference.update_inputs(1, 200, 2, 5, 2, 7), op="ssm_scan"),
+    case("ssm_update", "decode", reference.update_inputs(2, 1, 4, 5, 2, 7), op="ssm_step"),
     selective("three chunks, masked", (2,), 70, 37, 5, mask=True),
     selective("one value", (), 1, 1, 1),
     selective("two blocks", (1,), 7, 131, 8, dtype=BF16),
@@ -71,5 +72,16 @@ CASES = [
 
 
 @parity(CASES)
-def test_parity(case, path):
+def test_parity(case, path, generic_builds):
+    case.check(path)
+
+
+# The training example covers the Mamba-2 scan's specialised builds on the CPU.
+@parity(
+    [
+        scan("usual sizes", (1,), 300, 3, 64, 1, 128, paths=["cuda", "metal"]),
+        selective("usual sizes", (1,), 70, 256, 16, paths=["cpu", "cuda", "metal"]),
+    ]
+)
+def test_builds_for_fixed_sizes(case, path):
     case.check(path)
