@@ -24,12 +24,19 @@ class NotStatic(ConversionError):
     """The function is not a fixed map from inputs to outputs, so no graph can stand for it."""
 
 
+class _StateChanged(NotStatic):
+    pass
+
+
 def capture(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
     """The graph of `fn` for arrays shaped as `inputs`, primitive by primitive."""
     try:
         return _capture_with_rules(fn, inputs)
+    except _StateChanged:
+        # Some modules settle on their first call, by clipping a weight or extending a table.
+        return _capture_with_rules(fn, inputs)
     except NotExportable:
-        # The culprit may lie behind a lazy constant, such as an array from mx.load. A real run settles those.
+        # The culprit may lie behind a lazy constant, as from mx.load, which a real run evaluates.
         run_guarded(fn, inputs)
         return _capture_with_rules(fn, inputs)
 
@@ -44,7 +51,7 @@ def run_guarded(fn: FlatFunction, inputs: Sequence[mx.array]) -> list[mx.array]:
         if "[eval]" not in str(error):
             raise
         raise NotStatic(
-            "The function keeps arrays from one call for the next, as a cache does: pass them in and return them."
+            "The function keeps arrays for its next call, as a cache does: pass them in and return them."
         ) from error
     return outputs
 
@@ -131,7 +138,7 @@ def _guarding_state(recorder: Recorder | None) -> Iterator[None]:
             f"{advice}pass the random values, or a key, as an input."
         )
     if watcher.changed:
-        raise NotStatic(
+        raise _StateChanged(
             f"The function overwrites {', '.join(watcher.changed[:4])}, which a program would freeze. "
             f"{advice}pass that state in and return it."
         )

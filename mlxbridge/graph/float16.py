@@ -211,7 +211,7 @@ class _Flow:
             yield node
 
     def state_update(self, output: Value) -> list[Node]:
-        """The nodes of `decay * state + input`, where the state is a float32 input and the sum is returned."""
+        """The nodes of `decay * state + input`, for a float32 input state, when the sum is returned."""
 
         def is_state(x: Value) -> bool:
             return x in self._inputs and (x.shape, x.dtype) == (output.shape, output.dtype)

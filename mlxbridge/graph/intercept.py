@@ -127,6 +127,27 @@ def _invert(trace: _Trace, real: Function, /, x: Any, **kwargs: Any) -> mx.array
     return x ^ mx.array(-1).astype(x.dtype)
 
 
+def _logcumsumexp(
+    trace: _Trace, real: Function, /, x: mx.array, axis: int | None = None, **options: Any
+) -> mx.array:
+    """MLX exports every scan but this one. The doubling form is what mx.grad and mx.vmap get to see."""
+    y = real(x, axis, **options)
+    if not y.size:
+        return mx.zeros(y.shape, y.dtype)
+    x, axis = x.astype(y.dtype).reshape(y.shape), (axis or 0) % y.ndim
+    reverse, inclusive = options.get("reverse", False), options.get("inclusive", True)
+    order = slice(None, None, -1 if reverse else 1)
+    y = mx.moveaxis(x, axis, 0)[order]
+    for step in (2**k for k in range((len(y) - 1).bit_length())):
+        y = mx.concatenate([y[:step], mx.logaddexp(y[step:], y[:-step])])
+    if not inclusive:
+        y = mx.concatenate([mx.full(y[:1].shape, -mx.inf, y.dtype), y[:-1]])
+    y = mx.moveaxis(y[order], 0, axis)
+    if x.shape[axis] > 1:
+        trace.recorder.region("Scan", x, y, kind="logaddexp", axis=axis, reverse=reverse, inclusive=inclusive)
+    return y
+
+
 def wrapped_by(wrapper: Any) -> Function:
     """MLX shows the function inside one of its wrappers to the garbage collector alone."""
     held = [x for x in gc.get_referents(wrapper) if x is not type(wrapper)]
@@ -186,9 +207,10 @@ _STAND_INS: list[tuple[Any, str, Function]] = [
     (mx.fast, "scaled_dot_product_attention", _on_cpu),
     (mx.fast, "cross_entropy", _on_cpu),
     (mx.fast, "gated_delta_update", _on_cpu),
-    (mx, "quantize", _on_cpu),
     (mx, "dequantize", _dequantize),
     (mx, "contiguous", lambda trace, real, x, *_, **__: x.astype(x.dtype)),
+    (mx, "logcumsumexp", _logcumsumexp),
+    (mx.array, "logcumsumexp", _logcumsumexp),
     (mx, "bitwise_invert", _invert),
     (mx.array, "__invert__", _invert),
     # Libraries ask these before they choose a kernel over their plain form, which is the one that converts.

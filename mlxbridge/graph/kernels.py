@@ -29,7 +29,10 @@ def call_of(node: Node, init_value: float | None) -> dict[str, Any]:
     header, _, declared = before.rpartition("template <") if instance else (before, "", "")
     template = _template(declared, instance) if instance else ()
     # MLX appends a word for each template argument and each array.
-    suffix = r"(?:_+[^_]+(?:_t[sc]?)?)" + f"{{{len(template) + len(node.inputs) + len(node.outputs)}}}$"
+    suffix = (
+        r"(?:_+(?:[a-z]+\d+_t[sc]?|(?:float|bool)[sc]?|\w?\d+))"
+        + f"{{{len(template) + len(node.inputs) + len(node.outputs)}}}$"
+    )
     return {
         "name": re.sub(suffix, "", function.removeprefix("custom_kernel_")),
         "input_names": tuple(name for name in inputs if name not in extras),

@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxbridge.graph.exporter import same_arrays
 from mlxbridge.graph.recorder import Recorder, Scope, alias
 
 
@@ -31,7 +32,7 @@ class ModuleWatcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """On exit, every module seen holds the arrays that it held before."""
+        """On exit, no module is left with an array that depends on the trace's placeholders."""
         previous = sys.getprofile()
         sys.setprofile(self._on_event)
         try:
@@ -48,7 +49,7 @@ class ModuleWatcher:
                 self._recorder.leave(result)
         elif event == "call" and frame.f_code.co_name in ("__call__", "update"):
             arguments = dict(frame.f_locals)
-            module = arguments.pop("self", None)
+            module = arguments.pop(frame.f_code.co_varnames[0], None) if frame.f_code.co_argcount else None
             if isinstance(module, nn.Module):
                 self._on_method(module, frame, arguments)
 
@@ -75,18 +76,28 @@ class ModuleWatcher:
 
     def _restore(self) -> None:
         for module, entries, arrays in self._saved:
+            held = {key: x for key, x in module.items() if isinstance(x, mx.array)}
+            if held.keys() == arrays.keys() and _are_same(list(arrays.values()), list(held.values())):
+                continue
+            was_updated = id(module) in self._updated
+            if not was_updated:
+                name = self._paths[id(module)] or type(module).__name__
+                self.changed += [f"{name}.{key}" for key, x in arrays.items() if _differs(held.get(key), x)]
+            for key, now in held.items():
+                if was_updated or not _evaluates(now):
+                    module[key] = entries.get(key)
             for key, before in arrays.items():
-                in_place = not _evaluates(entries[key]) and _evaluates(before)
-                if in_place:
+                # As after `self.total += x`, which changes the very array that the module held.
+                if not _evaluates(entries[key]) and _evaluates(before):
                     entries[key][...] = before
-                now = module.get(key)
-                # A private table that is rebuilt from constants is a cache, not state.
-                replaced = now is not entries[key] and not (key.startswith("_") and _evaluates(now))
-                if (in_place or replaced) and id(module) not in self._updated:
-                    self.changed.append(f"{self._paths[id(module)] or type(module).__name__}.{key}")
-            for key in [key for key in module if key not in entries and not _evaluates(module[key])]:
-                module[key] = None
-            dict.update(module, entries)
+
+
+def _are_same(before: list[mx.array], now: list[mx.array]) -> bool:
+    return not before or (_evaluates([before, now]) and same_arrays(before, now))
+
+
+def _differs(now: mx.array | None, before: mx.array) -> bool:
+    return now is None or not _evaluates([now, before]) or not mx.array_equal(now, before, equal_nan=True)
 
 
 def _evaluates(tree: Any) -> bool:

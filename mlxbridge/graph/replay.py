@@ -135,9 +135,7 @@ _RULES: dict[str, Rule] = {
     "NotEqual": mx.not_equal,
     "Pad": _pad,
     "QRF": partial(mx.linalg.qr, stream=mx.cpu),
-    "Quantize": lambda *arrays, dequantize, **layout: (mx.dequantize if dequantize else mx.quantize)(
-        *arrays, **layout
-    ),
+    "Quantize": mx.quantize,
     "QuantizedMatmul": mx.quantized_matmul,
     "RMSNorm": lambda x, weight=None, *, eps: mx.fast.rms_norm(x, weight, eps),
     "Reduce": lambda x, kind, axes: _REDUCE[kind](x, axes),

@@ -19,7 +19,7 @@ _SMALL = 1024
 _IDENTITIES = frozenset({"Copy", "Depends", "StopGradient"})
 _UPDATES = frozenset({"DynamicSliceUpdate", "MaskedScatter", "Scatter", "ScatterAxis", "SliceUpdate"})
 # A GPU's fused ops, which reach us in imported functions. Captured again, they come out as on the CPU.
-_FUSED = frozenset({"Quantize", "RoPE", "ScaledDotProductAttention"})
+_FUSED = frozenset({"RoPE", "ScaledDotProductAttention"})
 
 
 def simplify(graph: Graph, keep: Collection[str] = ()) -> Graph:
@@ -126,7 +126,7 @@ class _Builder:
         return None
 
     def _before_broadcast(self, node: Node) -> Sequence[Value] | None:
-        """Work on the operands as they were before MLX broadcast them, and broadcast the result if need be."""
+        """Use the operands as they were before MLX broadcast them, and broadcast the result if need be."""
         sources = tuple(self._source(value, "Broadcast") for value in node.inputs)
         if node.op == "Matmul":
             sources = tuple(
@@ -184,6 +184,10 @@ class _Builder:
         count = math.prod(node.inputs[0].shape[axis] for axis in node.attrs["axes"])
         return Value.constant(mx.array(1 / count if node.attrs["inverted"] else count, node.output.dtype))
 
+    def _quantize(self, node: Node) -> None:
+        node.attrs = dict(node.attrs)
+        node.op = "Dequantize" if node.attrs.pop("dequantize", False) else "Quantize"
+
     def _norm(self, node: Node) -> None:
         """A GPU's fused norm takes a scalar where there is no weight or bias."""
         x, *parameters = node.inputs
@@ -198,6 +202,7 @@ _SPECIAL: dict[str, Any] = {
     "Concatenate": _Builder._concatenate,
     "LayerNorm": _Builder._norm,
     "NumberOfElements": _Builder._number_of_elements,
+    "Quantize": _Builder._quantize,
     "RMSNorm": _Builder._norm,
     "Split": _Builder._split,
     "Transpose": _Builder._transpose,

@@ -1,0 +1,199 @@
+import threading
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+import mlxbridge
+from mlxbridge import ConversionError
+from mlxbridge.graph import replay, trace
+from mlxbridge.op import Op
+
+X, FRESH = mx.random.normal((2, 4, 64), key=mx.random.key(0))
+
+
+def ops(fn, *inputs):
+    return [node.label for node in trace(fn, *inputs or (X,)).nodes]
+
+
+def assert_same(fn):
+    assert mx.allclose(replay(trace(fn, X), [FRESH])[0], fn(FRESH), atol=1e-5)
+
+
+@mx.custom_function
+def rounded(x):
+    return mx.round(x)
+
+
+@rounded.vjp
+def _(x, cotangent, output):
+    return cotangent * (3 + x)
+
+
+def bent(x):
+    return mx.sin(mx.fast.rms_norm(x, None, 1e-5)).sum()
+
+
+TRANSFORMED = {
+    "grad": mx.grad(bent),
+    "second grad": mx.grad(lambda x: mx.grad(bent)(x).square().sum()),
+    "jvp": lambda x: mx.jvp(bent, [x], [x * x])[1][0],
+    "grad of logcumsumexp": mx.grad(lambda x: mx.sin(x.logcumsumexp(1, reverse=True)).sum()),
+    "mapped logcumsumexp": mx.vmap(lambda x: mx.logcumsumexp(x, inclusive=False)),
+    "vmap": mx.vmap(bent),
+    "compile": mx.compile(bent),
+    "compile of constants": lambda x: x + nn.softplus(X),
+    "checkpoint": mx.checkpoint(bent),
+    "grad of checkpoint": mx.grad(mx.checkpoint(bent)),
+    "custom function": rounded,
+    "custom gradient": mx.grad(lambda x: mx.sin(rounded(x)).sum()),
+    "mapped custom gradient": mx.vmap(mx.grad(lambda x: mx.sin(rounded(x)).sum())),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_transformed_functions(name):
+    assert_same(TRANSFORMED[name])
+
+
+def test_layers_are_recognised_with_their_paths():
+    model = nn.Sequential(nn.Linear(64, 8), nn.ReLU(), nn.Sequential(nn.RMSNorm(8, 0.25), nn.LayerNorm(8)))
+    nodes = trace(model, X.reshape(2, 2, 64)).nodes
+    assert list(map(str, nodes)) == [
+        "Linear in layers.0",
+        "Maximum in layers.1",
+        "RMSNorm in layers.2.layers.0",
+        "LayerNorm in layers.2.layers.1",
+    ]
+    assert nodes[2].attrs == {"eps": 0.25}
+
+
+def test_a_product_that_is_also_returned_keeps_its_bias_apart():
+    assert ops(lambda x: [(y := x @ X.T), y + X[0, :4]]) == ["Linear", "Add"]
+
+
+def test_quantised_embedding_is_a_lookup_in_a_table():
+    assert ops(nn.QuantizedEmbedding(10, 64), mx.array([1, 2])) == ["Dequantize", "Gather", "Reshape"]
+
+
+def test_an_op_marks_its_own_arithmetic_only():
+    decay = Op("decay", lambda x: (mx.exp(x),), float32=True)
+    nodes = trace(lambda x: mx.cos(decay(mx.sin(x))[0]), X).nodes
+    assert [(str(node), node.float32) for node in nodes] == [
+        ("Sin", False),
+        ("Exp in decay", True),
+        ("Cos", False),
+    ]
+
+
+def test_lazy_constants(tmp_path):
+    mx.save(tmp_path / "w.npy", X)
+    loaded, drawn = mx.load(tmp_path / "w.npy"), mx.random.normal((64,))
+    assert_same(lambda x: x * drawn)
+    assert_same(lambda x: x * loaded)
+
+
+def test_in_place_arithmetic_on_an_input():
+    def fn(x):
+        x += 1
+        return x * x
+
+    assert mx.allclose(replay(trace(fn, X), [FRESH])[0], (FRESH + 1) ** 2)
+
+
+def test_imported_function(tmp_path):
+    mx.eval(X)
+    mx.export_function(str(tmp_path / "f.mlxfn"), lambda x: mx.mean(x, 0) @ X.T, FRESH, shapeless=True)
+    imported = mx.import_function(str(tmp_path / "f.mlxfn"))
+    assert mx.allclose(replay(trace(imported, X), [FRESH])[0], FRESH.mean(0) @ X.T, atol=1e-5)
+
+
+@pytest.mark.parametrize("make", [mx.fast.metal_kernel, mlxbridge.metal_kernel])
+def test_a_kernel_keeps_its_template_header_and_init_value(make):
+    source = "uint i = thread_position_in_grid.x;\nout[i] = twice(T(a[i])) + N + a_shape[0] + F;"
+    kernel = make(
+        "my_kernel", ["a"], ["out"], source, "template <typename U> U twice(U v) { return 2 * v; }\n"
+    )
+
+    def fn(x):
+        launch = {"grid": (3, 1, 1), "threadgroup": (3, 1, 1), "init_value": 7.0}
+        template = [("T", mx.float32), ("N", 5), ("F", True)]
+        return kernel(inputs=[x], output_shapes=[(4,)], output_dtypes=[x.dtype], template=template, **launch)
+
+    graph = trace(fn, X)
+    assert str(graph.nodes[0]) == "CustomKernel(my_kernel)"
+    assert mx.allclose(replay(graph, [FRESH])[0], mx.concatenate([2 * FRESH[0, :3] + 10, mx.array([7.0])]))
+
+
+def test_control_flow_on_data_is_refused_with_its_line():
+    with pytest.raises(ConversionError, match=r"test_capture.py:\d+.*control flow"):
+        trace(lambda x: x if x.sum() > 0 else -x, X)
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (lambda x: x + mx.random.normal(x.shape), "draws random numbers"),
+        (nn.Sequential(nn.Dropout(0.5)), r"training mode: call \.eval\(\)"),
+    ],
+)
+def test_random_draws_are_refused(fn, message):
+    with pytest.raises(ConversionError, match=message):
+        trace(fn, X)
+
+
+class Counter(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.total, self.step = mx.ones(()), step
+
+    def __call__(self, x):
+        self.total += self.step(x)
+        return x * self.total
+
+
+@pytest.mark.parametrize("step", [mx.sum, lambda x: 1])
+def test_changing_state_is_refused(step):
+    counter = Counter(step)
+    with pytest.raises(ConversionError, match=r"overwrites Counter\.total"):
+        trace(counter, X)
+    assert counter.total.item() >= 1
+
+
+def test_batch_norm_in_training_is_refused_and_keeps_its_statistics():
+    norm = nn.BatchNorm(64)
+    with pytest.raises(ConversionError, match=r"running_mean.*training mode"):
+        trace(norm, X)
+    assert not norm.running_mean.any()
+    assert_same(norm.eval())
+
+
+def test_a_module_that_is_updated_from_inputs_keeps_its_weights():
+    layer = nn.Linear(64, 4, bias=False)
+    before = layer.weight.tolist()
+    assert ops(lambda w, x: layer.update({"weight": w})(x), X, FRESH) == ["Transpose", "Matmul"]
+    assert layer.weight.tolist() == before
+
+
+def test_gradients_of_a_modules_parameters():
+    model = nn.Sequential(nn.Linear(64, 4), nn.LayerNorm(4))
+    step = nn.value_and_grad(model, lambda x: model(x)[:, 0].sum())
+    assert_same(lambda x: step(x)[1]["layers"][0]["weight"])
+
+
+def test_tracing_does_not_disturb_another_thread_and_leaves_mlx_as_it_was():
+    real, seen = mx.linalg.solve, []
+
+    def elsewhere():
+        seen.append(mx.linalg.solve(2 * mx.eye(2), mx.ones(2), stream=mx.cpu).tolist())
+        seen.append(mx.grad(lambda x: rounded(x).sum())(mx.ones(1)).tolist())
+
+    def fn(x):
+        thread = threading.Thread(target=elsewhere)
+        thread.start()
+        thread.join()
+        return -x
+
+    assert ops(fn) == ["Negative"]
+    assert seen == [[0.5, 0.5], [4.0]]
+    assert mx.linalg.solve is real
