@@ -1,0 +1,21 @@
+// Steps of the state of a cascade of second-order sections.
+
+// One sample: s = [[m, 1], [d, m]] s + drive.
+METAL_FUNC void advance(float m, float d, float drive1, float drive2, thread float& s1, thread float& s2) {
+  const float before = s1;
+  s1 = m * before + (s2 + drive1);
+  s2 = m * s2 + (d * before + drive2);
+}
+
+// Many samples without input: state = matrix state. No section depends on a later one.
+template <int ORDER, typename Pointer>
+METAL_FUNC void leap(Pointer matrix, thread float* state) {
+  UNROLL for (int i = ORDER - 2; i >= 0; i -= 2) {
+    float first = 0.0f, second = 0.0f;
+    UNROLL for (int j = 0; j < i + 2; ++j) {
+      first += matrix[i * ORDER + j] * state[j];
+      second += matrix[(i + 1) * ORDER + j] * state[j];
+    }
+    state[i] = first, state[i + 1] = second;
+  }
+}

@@ -1,0 +1,91 @@
+// A polyphase filter as a banded matrix product.
+//
+// The taps' pattern repeats after a block of outputs, and a line is one block of one row. A threadgroup
+// is one SIMD group. It takes one strip of STRIP adjacent outputs in HELD lines per lane: the strip
+// reads a window of each line, which `bank[strip]` [width, STRIP] weights in the same way for all of them.
+constexpr int LINES = HELD * LANES, COLUMNS = 32;
+
+const int lane = thread_index_in_simdgroup;
+const int length = x_shape[1], strips = bank_shape[0], width = bank_shape[1];
+const int size = plan[0], block_size = plan[1], hop = plan[2], taps_per_output = plan[3];
+const uint blocks = (size - 1) / block_size + 1;
+const int strip = threadgroup_position_in_grid.x % strips;
+const uint first_line = threadgroup_position_in_grid.x / strips * LINES;
+const auto weights = bank + size_t(strip) * width * STRIP;
+const auto strip_firsts = firsts + strip * STRIP;  // the first sample of block 0 that each output reads
+
+threadgroup float stage[LINES][COLUMNS + 1];
+threadgroup long window_at[LINES], result_at[LINES];
+threadgroup int2 inside[LINES];  // the part of the window that lies in the row
+threadgroup int results[LINES];
+
+for (int i = lane; i < LINES; i += LANES) {
+  const long row = (first_line + i) / blocks, block = (first_line + i) % blocks;
+  const long position = block * hop + strip_firsts[0], output = block * block_size + strip * STRIP;
+  const bool real = row < x_shape[0];
+  window_at[i] = row * length + position;
+  inside[i] = int2(int(clamp(-position, long(0), long(width))),
+                   real ? int(clamp(length - position, long(0), long(width))) : 0);
+  result_at[i] = row * size + output;
+  results[i] = real ? int(clamp(size - output, long(0), long(min(STRIP, block_size - strip * STRIP)))) : 0;
+}
+
+float sums[HELD][STRIP];
+UNROLL for (int k = 0; k < HELD; ++k)
+  UNROLL for (int p = 0; p < STRIP; ++p) sums[k][p] = 0.0f;
+
+for (int base = 0; base < width; base += COLUMNS) {
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  // Loading a batch before storing any of it keeps the loads in flight together.
+  constexpr int BATCH = LANES == 1 ? 1 : 16, EACH = COLUMNS / LANES;
+  for (int line = 0; line < LINES; line += BATCH) {
+    float loaded[BATCH][EACH];
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      const int2 range = inside[line + i];
+      const long at = window_at[line + i];
+      SIMD_LOOP for (int j = 0; j < EACH; ++j) {
+        const int w = base + lane + j;
+        loaded[i][j] = w >= range.x && w < range.y ? x[at + w] : 0.0f;
+      }
+    }
+    UNROLL for (int i = 0; i < BATCH; ++i)
+      for (int j = 0; j < EACH; ++j) stage[line + i][lane + j] = loaded[i][j];
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  const int columns = min(COLUMNS, width - base);  // a multiple of 4
+  for (int column = 0; column < columns; column += 4) {
+    GPU_UNROLL for (int j = 0; j < 4; ++j) {
+      const auto taps_at = weights + size_t(base + column + j) * STRIP;
+      float taps[STRIP];
+      UNROLL for (int p = 0; p < STRIP; p += 4) {
+        const float4 four = load4(taps_at + p);
+        taps[p] = four.x, taps[p + 1] = four.y, taps[p + 2] = four.z, taps[p + 3] = four.w;
+      }
+      UNROLL for (int k = 0; k < HELD; ++k) {
+        const float sample = stage[k * LANES + lane][column + j];
+        UNROLL for (int p = 0; p < STRIP; ++p) sums[k][p] += taps[p] * sample;
+      }
+    }
+  }
+}
+
+threadgroup_barrier(mem_flags::mem_threadgroup);
+UNROLL for (int k = 0; k < HELD; ++k)
+  UNROLL for (int p = 0; p < STRIP; ++p) stage[k * LANES + lane][p] = sums[k][p];
+threadgroup_barrier(mem_flags::mem_threadgroup);
+
+constexpr int ACROSS = LANES < STRIP ? LANES : STRIP;
+for (int line = lane / ACROSS; line < LINES; line += LANES / ACROSS) {
+  for (int p = lane % ACROSS; p < results[line]; p += ACROSS) {
+    float sum = stage[line][p];
+    if (isnan(sum)) {
+      // The zeros around the band may have met a NaN or infinity that this output does not depend on.
+      const int first = strip_firsts[p] - strip_firsts[0], end = min(first + taps_per_output, inside[line].y);
+      sum = 0.0f;
+      for (int w = max(first, inside[line].x); w < end && !isnan(sum); ++w)
+        sum += weights[size_t(w) * STRIP + p] * x[window_at[line] + w];
+    }
+    y[result_at[line] + p] = sum;
+  }
+}

@@ -1,0 +1,71 @@
+"""The portable form of a recursive filter: matrix products in chunks, and a log-depth scan across them."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlxbridge.arrays import as_float
+from mlxbridge.op import Arrays
+from mlxbridge.ops.matmul import exact_matmul
+from mlxbridge.signal.coefficients import library
+from mlxbridge.signal.extension import excerpt
+from mlxbridge.signal.statespace import System, bounded, constant, orbit, power, squares
+
+_CHUNK = 64
+
+
+class Blocks(NamedTuple):
+    """What a chunk does, as matrices that multiply row vectors from the right."""
+
+    input_to_output: mx.array
+    input_to_state: mx.array
+    state_to_output: mx.array
+    across_tail: mx.array  # the state across the last chunk, which may be short
+    across_chunks: mx.array  # the state across 1, 2, 4, ... chunks
+
+
+def blocks_of(system: System, length: int) -> Blocks:
+    """The matrices for rows of `length` samples, formed in the system's precision."""
+    xp, (a, b, c, d) = library(system.a), system
+    size = min(_CHUNK, length)
+    responses = orbit(c, a, size)
+    impulse = xp.concatenate([constant(np.zeros(1), a), d[None], bounded(responses @ b)])
+    lags = np.maximum(np.arange(size) - np.arange(size)[:, None] + 1, 0)
+    matrices = (
+        impulse[xp.array(lags)],
+        orbit(b, a.T, size)[::-1],
+        responses.T,
+        power(a.T, (length - 1) % size + 1),
+        xp.stack(squares(power(a.T, size), ((length - 1) // size).bit_length())),
+    )
+    return Blocks(*(as_float(matrix, "filter", allow_complex=True) for matrix in matrices))
+
+
+def run_blocks(blocks: Blocks, x: mx.array, state: mx.array, levels: mx.array, reverse: bool) -> Arrays:
+    """Filter the rows of `x - levels[:, 0]` from `state`, and add `levels[:, 1]`. Also gives the last state."""
+    (rows, length), size = x.shape, blocks.input_to_output.shape[0]
+    count, tail = -(-length // size), (length - 1) % size + 1
+    x = (x[:, ::-1] if reverse else x) - levels[:, :1]
+    chunks = excerpt(x, 0, count * size).reshape(rows, count, size)
+    starts = _first_states(blocks, chunks, state)
+    # In a matrix product a NaN would spoil the samples before it too.
+    finite = mx.isfinite(chunks)
+    spoiled = mx.cumsum(mx.stop_gradient(mx.where(finite, 0, chunks)), axis=2)
+    forced = exact_matmul(mx.where(finite, chunks, 0), blocks.input_to_output)
+    y = forced + exact_matmul(starts, blocks.state_to_output) + spoiled
+    y = y.reshape(rows, count * size)[:, :length] + levels[:, 1:]
+    last = exact_matmul(starts[:, -1], blocks.across_tail)
+    last = last + exact_matmul(x[:, -tail:], blocks.input_to_state[-tail:])
+    return (y[:, ::-1] if reverse else y), last
+
+
+def _first_states(blocks: Blocks, chunks: mx.array, state: mx.array) -> mx.array:
+    states, count = state[:, None], chunks.shape[1]
+    if count > 1:
+        states = mx.concatenate([states, exact_matmul(chunks, blocks.input_to_state)[:, :-1]], axis=1)
+    for level in range((count - 1).bit_length()):
+        reach = 1 << level
+        carried = exact_matmul(states[:, :-reach], blocks.across_chunks[level])
+        states = mx.concatenate([states[:, :reach], states[:, reach:] + carried], axis=1)
+    return states

@@ -1,0 +1,86 @@
+"""Filter coefficients: fixed ones stay float64 on the host, and MLX arrays stay differentiable."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeAlias
+
+import mlx.core as mx
+import numpy as np
+
+from mlxbridge.arrays import ArrayLike, as_float
+
+Values: TypeAlias = Any  # a NumPy or an MLX array
+
+
+def unrounded(values: ArrayLike, name: str) -> Values:
+    """An MLX array of at least float32, or else float64 or complex128 NumPy."""
+    if isinstance(values, list | tuple) and any(isinstance(value, mx.array) for value in values):
+        values = mx.stack([as_float(value, name, allow_complex=True) for value in values])
+    if isinstance(values, mx.array):
+        return values if values.dtype in (mx.float64, mx.complex64) else values.astype(mx.float32)
+    host = np.asarray(values)
+    if host.dtype.kind not in "biufc":
+        raise TypeError(f"{name} must hold numbers, not {host.dtype}")
+    return host.astype(np.complex128 if host.dtype.kind == "c" else np.float64, copy=False)
+
+
+def vector(values: ArrayLike, name: str) -> Values:
+    """`unrounded` taps, of which a scalar is one."""
+    taps = unrounded(values, name)
+    if taps.ndim > 1 or taps.size == 0:
+        raise ValueError(f"Parameter {name} is not a non-empty 1d array, since its shape is {taps.shape}")
+    return taps.reshape(-1)
+
+
+def library(*arrays: Values) -> Any:
+    """The module whose functions take all of these arrays."""
+    return mx if any(isinstance(array, mx.array) for array in arrays) else np
+
+
+def float64_stream(values: Values) -> AbstractContextManager[Any]:
+    """A context in which MLX can work on `values`: only its CPU has float64."""
+    return mx.stream(mx.cpu) if isinstance(values, mx.array) and values.dtype == mx.float64 else nullcontext()
+
+
+def padded(values: Values, before: int, after: int) -> Values:
+    """`values` with zeros at the ends of the last axis."""
+    if not (before or after):
+        return values
+    xp, batch = library(values), values.shape[:-1]
+    first, last = (xp.zeros((*batch, count), values.dtype) for count in (before, after))
+    return xp.concatenate([first, values, last], axis=-1)
+
+
+def holds_complex(values: Values) -> bool:
+    return values.dtype == mx.complex64 if isinstance(values, mx.array) else values.dtype.kind == "c"
+
+
+def known(values: Values) -> np.ndarray | None:
+    """The numbers in an array, unless `mx.compile`, `mx.vmap` or conversion is tracing it."""
+    if not isinstance(values, mx.array):
+        return values
+    try:
+        mx.eval(values)
+    except ValueError as error:
+        if "function transformations" not in str(error):
+            raise
+        return None
+    return unrounded(np.array(values), "coefficients")
+
+
+class Frozen(NamedTuple):
+    """A NumPy array as a cache key."""
+
+    data: bytes
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @staticmethod
+    def of(values: np.ndarray) -> "Frozen":
+        return Frozen(values.tobytes(), values.shape, values.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+    def thaw(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)

@@ -1,0 +1,159 @@
+"""Convolution and correlation of arrays of any rank: SciPy's arguments, and the choice of method."""
+
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+
+import mlx.core as mx
+import numpy as np
+
+from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.signal.coefficients import Values, unrounded
+from mlxbridge.signal.fft_convolution import by_fft
+from mlxbridge.signal.polyphase import Rate, polyphase
+from mlxbridge.signal.rows import check_axis, narrowed, to_rows, widened
+
+Shape = tuple[int, ...]
+
+# A direct sum beats the FFT up to about this many taps, counting each pass over the signal as some more.
+_DIRECT_TAPS, _TAPS_PER_PASS = 768, 64
+
+
+def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> mx.array:
+    """Convolve two arrays of the same rank, as `scipy.signal.convolve`."""
+    if method not in ("auto", "direct", "fft"):
+        raise ValueError("Acceptable method flags are 'auto', 'direct', or 'fft'.")
+    first, second = _operands(in1, in2, mode)
+    if first.size == 0 or second.size == 0:
+        raise ValueError("in1 and in2 must not be empty")
+    if method == "auto" and _scipy_sums_directly(first.shape, second.shape, mode):
+        method = "direct"
+    return _convolve(first, second, mode, range(first.ndim), direct=method == "direct")
+
+
+def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> mx.array:
+    """Cross-correlate two arrays of the same rank, as `scipy.signal.correlate`."""
+    first, second = _operands(in1, in2, mode)
+    return convolve(first, second[(slice(None, None, -1),) * second.ndim].conj(), mode, method)
+
+
+def fftconvolve(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
+) -> mx.array:
+    """Convolve along `axes`, as `scipy.signal.fftconvolve`. A short filter is summed directly."""
+    return _along_axes(in1, in2, mode, axes, in_blocks=False)
+
+
+def oaconvolve(
+    in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
+) -> mx.array:
+    """Convolve along `axes` in blocks, as `scipy.signal.oaconvolve`. A short filter is summed directly."""
+    return _along_axes(in1, in2, mode, axes, in_blocks=True)
+
+
+def _operands(in1: ArrayLike, in2: ArrayLike, mode: str) -> tuple[Values, Values]:
+    """Both as arrays. A NumPy one stays so, which marks it as needing no gradient."""
+    first, second = (x if isinstance(x, mx.array) else np.asarray(x) for x in (in1, in2))
+    if first.ndim != second.ndim:
+        raise ValueError("in1 and in2 should have the same dimensionality")
+    if mode not in ("full", "same", "valid"):
+        raise ValueError("acceptable mode flags are 'valid', 'same', or 'full'")
+    return first, second
+
+
+def _along_axes(
+    in1: ArrayLike, in2: ArrayLike, mode: str, axes: int | Sequence[int] | None, in_blocks: bool
+) -> mx.array:
+    first, second = _operands(in1, in2, mode)
+    if first.size == 0 or second.size == 0:
+        return mx.zeros(0)
+    axes = range(first.ndim) if axes is None or first.ndim == 0 else _checked_axes(axes, first.ndim)
+    # Along an axis of length one, convolving is broadcasting.
+    axes = [axis for axis in axes if first.shape[axis] != 1 and second.shape[axis] != 1]
+    pairs = enumerate(zip(first.shape, second.shape, strict=True))
+    if any(axis not in axes and 1 not in sizes and sizes[0] != sizes[1] for axis, sizes in pairs):
+        raise ValueError(f"incompatible shapes for in1 and in2: {first.shape} and {second.shape}")
+    return _convolve(first, second, mode, axes, in_blocks=in_blocks)
+
+
+def _checked_axes(axes: int | Sequence[int], ndim: int) -> list[int]:
+    try:
+        given = [operator.index(axis) for axis in (axes if np.iterable(axes) else [axes])]
+    except TypeError:
+        raise ValueError("axes must be a scalar or iterable of integers") from None
+    if not given:
+        raise ValueError("when provided, axes cannot be empty")
+    if any(not -ndim <= axis < ndim for axis in given):
+        raise ValueError("axes exceeds dimensionality of input")
+    if len({axis % ndim for axis in given}) < len(given):
+        raise ValueError("all axes must be unique")
+    return sorted(check_axis(axis, ndim) for axis in given)
+
+
+@lru_cache(maxsize=1024)
+def _scipy_sums_directly(first: Shape, second: Shape, mode: str) -> bool:
+    """Where it does, a NaN must stay as local here."""
+    from scipy.signal import choose_conv_method
+
+    shaped = (np.broadcast_to(np.float32(0), shape) for shape in (first, second))
+    return not first or choose_conv_method(*shaped, mode) == "direct"
+
+
+def _convolve(
+    first: Values,
+    second: Values,
+    mode: str,
+    axes: Sequence[int],
+    direct: bool = False,
+    in_blocks: bool = False,
+) -> mx.array:
+    arrays = [as_float(x, name, allow_complex=True) for x, name in ((first, "in1"), (second, "in2"))]
+    dtype, (a, b) = mx.result_type(*arrays), map(widened, arrays)
+    kept = _kept(a.shape, b.shape, mode, axes)
+    if a.size < b.size:
+        a, b, first, second = b, a, second, first
+    shared = all(axis in axes or b.shape[axis] == 1 for axis in range(b.ndim))
+    if not axes:
+        y = (a * b)[kept]
+    elif direct or (shared and b.size + _TAPS_PER_PASS * b.size // max(b.shape) <= _DIRECT_TAPS):
+        y = _by_sums(a, unrounded(second, "in2"), kept)
+    else:
+        y = by_fft(a, b, axes, in_blocks)[kept]
+        if _holds_integers(first) and _holds_integers(second):
+            y = y.round()
+    return narrowed(y, dtype)
+
+
+def _holds_integers(x: Values) -> bool:
+    return not mx.issubdtype(x.dtype, mx.inexact) if isinstance(x, mx.array) else x.dtype.kind in "biu"
+
+
+def _kept(first: Shape, second: Shape, mode: str, axes: Sequence[int]) -> tuple[slice, ...]:
+    """The part of the full convolution that `mode` asks for."""
+    margins = [first[axis] - second[axis] for axis in axes]
+    if mode == "valid" and min(margins, default=0) < 0 < max(margins):
+        raise ValueError("For 'valid' mode, one must be at least as large as the other in every dimension")
+    slices = []
+    for axis, (m, n) in enumerate(zip(first, second, strict=True)):
+        full, valid = (m + n - 1, abs(m - n) + 1) if axis in axes else (max(m, n), max(m, n))
+        size = {"full": full, "same": m, "valid": valid}[mode]
+        slices.append(slice((full - size) // 2, (full - size) // 2 + size))
+    return tuple(slices)
+
+
+def _by_sums(x: mx.array, taps: Values, kept: tuple[slice, ...]) -> mx.array:
+    """One FIR filter along the taps' longest axis for each of their positions along the other axes."""
+    axis = max(range(x.ndim), key=lambda i: (taps.shape[i], i))
+    rate = Rate(1, 1, kept[axis].start, kept[axis].stop - kept[axis].start)
+    rows, restore = to_rows(x, axis)
+    across = [1 if i == axis else size for i, size in enumerate(taps.shape)]
+    others = (*kept[:axis], slice(None), *kept[axis + 1 :])
+    total = None
+    for place in np.ndindex(*across):
+        y = restore(polyphase(rows, taps[(*place[:axis], slice(None), *place[axis + 1 :])], rate))
+        if prod(across) > 1:
+            y = mx.pad(y, [(shift, size - 1 - shift) for shift, size in zip(place, across, strict=True)])
+        total = y[others] if total is None else total + y[others]
+    assert total is not None
+    return total

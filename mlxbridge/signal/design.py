@@ -1,0 +1,138 @@
+"""Turns fixed coefficients into stages that are accurate in float32. All of it is float64, and cached."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import accumulate
+
+import numpy as np
+
+from mlxbridge.signal.cascade import MAX_SECTIONS, Stage
+from mlxbridge.signal.coefficients import Frozen
+from mlxbridge.signal.statespace import Basis, coupled_basis, coupled_sections, dense_form
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """Stages in series. `basis` relates their joined states to SciPy's, if the caller passes a state."""
+
+    factors: np.ndarray
+    stages: tuple[Stage, ...]
+    basis: Basis | None
+
+    @cached_property
+    def sensitivity(self) -> float:
+        """About how many times larger than an error in SciPy's state its effect on the output is."""
+        from scipy.signal import lfilter
+
+        denominators = self.factors[:, 1]
+        echoes = (np.abs(lfilter([1], a, np.eye(1, 1 << 14)[0])) for a in denominators)
+        # An unstable filter's output grows as fast as its errors do.
+        return max(
+            (float(echo.max()) for echo in echoes if echo[-1] < 2.5 * echo[: 1 << 13].max()), default=1
+        )
+
+
+@lru_cache(maxsize=256)
+def design(coefficients: Frozen, stateful: bool) -> Design:
+    """For one transfer function `[1, 2, taps]`, or biquads `[count, 2, 3]`, each as (b, a)."""
+    factors = coefficients.thaw()
+    factors = factors / factors[:, 1:, :1]
+    stages: tuple[Stage, ...]
+    if factors.dtype.kind == "c" or not np.isfinite(factors).all():
+        stages, basis = _dense(factors)
+    elif factors.shape[2] == 3:
+        # The caller's state belongs to the sections in the caller's order.
+        stages, basis = _cascade(factors if stateful else _quietest_order(factors), stateful)
+    else:
+        stages, basis = _factored(*factors[0], stateful) or _dense(factors)
+    return Design(factors, stages, basis)
+
+
+def _dense(factors: np.ndarray) -> tuple[tuple[Stage, ...], Basis]:
+    system, basis = dense_form(factors)
+    return (Stage(system),), basis
+
+
+def _cascade(biquads: np.ndarray, stateful: bool) -> tuple[tuple[Stage, ...], Basis | None]:
+    # SciPy puts the whole gain in the first section, and for a narrow filter it can underflow float32.
+    peaks = np.cumsum(_log_gains(biquads), axis=0).max(axis=1)
+    scales = np.exp2(np.append(np.clip(np.round(peaks[-1] - peaks[:-1]), -900, 900), 0))
+    balanced = biquads.copy()
+    balanced[:, 0] *= (scales / np.append(1, scales[:-1]))[:, None]
+    sections = coupled_sections(balanced)
+    stages = tuple(Stage.of(sections[i : i + MAX_SECTIONS]) for i in range(0, len(sections), MAX_SECTIONS))
+    if not stateful:
+        return stages, None
+    (enter, leave), scales = coupled_basis(sections), np.repeat(scales, 2)
+    return stages, Basis(enter * scales, leave / scales)
+
+
+def _log_gains(biquads: np.ndarray) -> np.ndarray:
+    """Each section's log2 gain, `[count, frequencies]`, on a grid that includes every resonance."""
+    a1, a2 = biquads[:, 1, 1:].T
+    resonances = np.angle(np.sqrt(a1 * a1 - 4 * a2 + 0j) - a1)
+    delays = np.exp(-1j * np.append(np.linspace(0, np.pi, 65), resonances) * np.arange(3)[:, None])
+    floor = 1e-14 * np.abs(biquads).max(axis=2, keepdims=True) + 1e-300
+    above, below = np.log2(np.abs(biquads @ delays) + floor).swapaxes(0, 1)
+    return np.where(biquads[:, 0].any(axis=1, keepdims=True), above - below, 0)
+
+
+def _quietest_order(biquads: np.ndarray) -> np.ndarray:
+    """Rounding after a section scales with the peak gain up to there, times that of the sections left."""
+    gains = _log_gains(biquads)
+    done, total = np.zeros(gains.shape[1]), gains.sum(axis=0)
+    left, order = list(range(len(biquads))), []
+    while left:
+        candidates = done + gains[left]
+        order.append(left.pop(np.argmin(candidates.max(axis=1) + (total - candidates).max(axis=1))))
+        done += gains[order[-1]]
+    return biquads[order]
+
+
+def _factored(b: np.ndarray, a: np.ndarray, stateful: bool) -> tuple[tuple[Stage, ...], Basis | None] | None:
+    """A transfer function as a cascade, unless its roots cannot be trusted or its state has no place in one."""
+    from scipy.signal import zpk2sos
+
+    if not b.any():
+        return None
+    # A leading tap that is zero but for rounding would put a root near infinity.
+    leading = b[np.argmax(np.abs(b) > 1e-14 * np.abs(b).max()) :]
+    biquads = zpk2sos(np.roots(leading), np.roots(a), leading[0], pairing="minimal").reshape(-1, 2, 3)
+    first_order = biquads[:, 1, 0] == 0
+    biquads[first_order] = np.roll(biquads[first_order], -1, axis=2)
+    biquads = _quietest_order(biquads)
+    poles_before = list(accumulate(biquads[:, 1], np.convolve, initial=np.ones(1)))
+    zeros_after = list(accumulate(biquads[::-1, 0], np.convolve, initial=np.ones(1)))[::-1]
+    for product, wanted in ((zeros_after[0], b), (poles_before[-1], a)):
+        if np.abs(product[: len(wanted)] - wanted).max() > 1e-9 * np.abs(wanted).max():
+            return None
+    stages, basis = _cascade(biquads, stateful)
+    if basis is None:
+        return stages, None
+    if _hides_a_pole(biquads):
+        return None
+    # SciPy's state is the numerator, over a, of the response to no input. Each section adds its share.
+    shares = np.array(
+        [
+            np.convolve(unit, np.convolve(before, after))[: len(a) - 1]
+            for before, after in zip(poles_before[:-1], zeros_after[1:], strict=True)
+            for unit in np.eye(2)
+        ]
+    )
+    # With an odd order, one section never uses its second state.
+    used = np.ones(len(shares), bool)
+    used[2 * np.flatnonzero(~biquads[:, :, 2].any(axis=1))[: len(shares) - len(a) + 1] + 1] = False
+    leave = basis.leave @ shares
+    return stages, Basis(np.linalg.solve(shares[used], basis.enter[used]), leave)
+
+
+def _hides_a_pole(biquads: np.ndarray) -> bool:
+    """Whether a zero all but cancels an earlier section's pole, whose state then cannot reach the output."""
+    poles = np.zeros(0)
+    for b, a in biquads:
+        degree = 2 if b[2] or a[2] else 1
+        distances = np.abs(np.roots(b[: degree + 1])[:, None] - poles)
+        if (distances <= 0.01 * np.abs(1 - np.abs(poles)) + 1e-7).any():
+            return True
+        poles = np.append(poles, np.roots(a[: degree + 1]))
+    return False

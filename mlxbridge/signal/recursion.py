@@ -1,0 +1,125 @@
+"""Applies a recursive filter to rows, whatever kind of array holds its coefficients, signal and state."""
+
+from contextlib import nullcontext
+
+import mlx.core as mx
+import numpy as np
+
+from mlxbridge.arrays import as_float
+from mlxbridge.msl import CannotLaunch, Target
+from mlxbridge.op import Arrays, Op, tracer
+from mlxbridge.ops.matmul import exact_matmul
+from mlxbridge.signal.blocked import blocks_of, run_blocks
+from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, known, library
+from mlxbridge.signal.design import Design, design
+from mlxbridge.signal.statespace import dense_form
+
+# Past the first sensitivity a float32 state costs accuracy. Past the second it costs the result.
+_SENSITIVE, _HOPELESS = 64, 1 << 14
+
+
+def recur(factors: Values, x: mx.array, levels: mx.array | None = None, reverse: bool = False) -> mx.array:
+    """Filter rows from rest. `factors` are as `design` takes them, and `levels` as `run_blocks` does."""
+    return _dispatch(factors, x, None, levels, reverse)[0]
+
+
+def recur_from(factors: Values, x: mx.array, zi: Values) -> Arrays:
+    """Filter rows from SciPy's state `[rows, order]`, and give the final one too."""
+    return _dispatch(factors, x, zi, None, False)
+
+
+def _dispatch(factors: Values, x: mx.array, zi: Values, levels: mx.array | None, reverse: bool) -> Arrays:
+    if any(holds_complex(values) for values in (factors, zi) if values is not None):
+        x = x.astype(mx.complex64)
+    if x.size == 0:
+        return (x,) if zi is None else (x, as_float(zi, "zi", allow_complex=True).astype(x.dtype))
+    levels = mx.zeros((x.shape[0], 2), x.dtype) if levels is None else levels.astype(x.dtype)
+    if isinstance(factors, np.ndarray):
+        return _run_fixed(factors, x, zi, levels, reverse, float64_state=tracer.get() is None)
+    zi = None if zi is None else as_float(zi, "zi", allow_complex=True).astype(x.dtype)
+    return _ADAPTIVE(x, zi, levels, factors, reverse=reverse)
+
+
+def _run_fixed(
+    factors: np.ndarray, x: mx.array, zi: Values, levels: mx.array, reverse: bool, float64_state: bool
+) -> Arrays:
+    factors = factors if factors.imag.any() else factors.real
+    plan = design(Frozen.of(factors), zi is not None)
+    if holds_complex(factors) or not holds_complex(x):
+        return _run_design(plan, x, zi, levels, reverse, float64_state and not holds_complex(x))
+    x, zi, levels = (None if values is None else _parts_as_rows(values) for values in (x, zi, levels))
+    halves = (mx.split(rows, 2) for rows in _run_design(plan, x, zi, levels, reverse, False))
+    return tuple(real + 1j * imaginary for real, imaginary in halves)
+
+
+def _parts_as_rows(values: Values) -> Values:
+    xp = library(values)
+    return xp.concatenate([values.real, values.imag if holds_complex(values) else xp.zeros_like(values)])
+
+
+def _run_design(
+    plan: Design, x: mx.array, zi: Values, levels: mx.array, reverse: bool, float64_state: bool
+) -> Arrays:
+    state = None if plan.basis is None else _change_basis(zi, plan.basis.enter).astype(x.dtype)
+    finals, start = [], 0
+    for i, stage in enumerate(plan.stages):
+        order = len(stage.system.b)
+        first = mx.zeros((x.shape[0], order), x.dtype) if state is None else state[:, start : start + order]
+        ends = (i == 0, i == len(plan.stages) - 1)
+        x, final = stage(x, first, levels if all(ends) else mx.where(mx.array(ends), levels, 0), reverse)
+        finals.append(final)
+        start += order
+    if zi is None or plan.basis is None:
+        return (x,)
+    return x, _scipy_state(plan, mx.concatenate(finals, axis=1), plan.basis.leave, float64_state)
+
+
+def _scipy_state(plan: Design, state: mx.array, leave: np.ndarray, float64_state: bool) -> mx.array:
+    if float64_state and plan.sensitivity > _SENSITIVE:
+        with mx.stream(mx.cpu):
+            return state.astype(mx.float64) @ mx.array(leave, mx.float64)
+    if plan.sensitivity > _HOPELESS:
+        raise ValueError(
+            "this filter's poles are too close together for SciPy's state to be held in float32, as it must "
+            "be for complex signals, MLX coefficients and Core ML; use sosfilt with NumPy coefficients"
+        )
+    return _change_basis(state, leave)
+
+
+def _change_basis(state: Values, matrix: Values) -> mx.array:
+    """`state @ matrix`, rounded to float32 only afterwards if the state is more precise."""
+    if library(state, matrix) is np:
+        return as_float(state @ matrix, "zi", allow_complex=True)
+    if state.dtype == mx.float64 and not holds_complex(matrix):
+        with mx.stream(mx.cpu):
+            return (state @ mx.array(matrix, mx.float64)).astype(mx.float32)
+    state, matrix = (as_float(values, "zi", allow_complex=True) for values in (state, matrix))
+    # The terms cancel, so they need every bit, which a GPU's matrix units do not give.
+    return (state[:, :, None] * matrix).sum(axis=1) if len(matrix) <= 32 else exact_matmul(state, matrix)
+
+
+def _adaptive_portable(
+    x: mx.array, zi: mx.array | None, levels: mx.array, factors: mx.array, *, reverse: bool
+) -> Arrays:
+    # Only the CPU has float64, and Core ML has none: there it serves just for constants, which are folded.
+    wide = not holds_complex(factors) and (tracer.get() is None or known(factors) is not None)
+    with mx.stream(mx.cpu) if wide else nullcontext():
+        factors = factors.astype(mx.float64) if wide else factors
+        system, basis = dense_form(factors / factors[:, 1:, :1])
+        blocks = blocks_of(system, x.shape[1])
+        enter, leave = (as_float(matrix, "filter", allow_complex=True) for matrix in basis)
+    state = mx.zeros((x.shape[0], len(leave)), x.dtype) if zi is None else _change_basis(zi, enter)
+    y, final = run_blocks(blocks, x, state, levels, reverse)
+    return (y,) if zi is None else (y, _change_basis(final, leave))
+
+
+def _adaptive_launch(
+    target: Target, x: mx.array, zi: mx.array | None, levels: mx.array, factors: mx.array, *, reverse: bool
+) -> Arrays:
+    values = known(factors)
+    if values is None:
+        raise CannotLaunch("the kernel's tables are formed on the host, from coefficients that have values")
+    return _run_fixed(values, x, zi, levels, reverse, float64_state=False)
+
+
+_ADAPTIVE = Op("iir_adaptive", _adaptive_portable, _adaptive_launch, batched=(0, 1, 2), float32=True)
