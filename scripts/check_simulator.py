@@ -44,7 +44,11 @@ class Proxy(fake_mac.ModelProxy):
         return array.astype(feature.dtype)
 
     def predict(self, data, state):
-        ops_run.update(op.type for op in self.model.function.block.walk())
+        ops = list(self.model.function.block.walk())
+        values = [value for op in ops for value in (*op.operands(), *op.outputs)]
+        if "precision='fp32'" in os.environ["PYTEST_CURRENT_TEST"] and any(v.dtype == "fp16" for v in values):
+            pytest.skip("float16 data at float32's tolerance, which Apple does not run")
+        ops_run.update(op.type for op in ops)
         try:
             return super().predict(data, state)
         except PackageError as error:
@@ -62,6 +66,8 @@ class Plugin:
         """Keep the cases that run a model, and of those a seeded sample per test."""
         by_test = defaultdict(list)
         for item in items:
+            if "invalid_indices" in item.name and "validate_indices=False" in item.name:
+                item.add_marker(pytest.mark.skip("expects an undefined result, which the simulator refuses"))
             if "backend" in item.fixturenames:
                 by_test[item.nodeid.partition("[")[0]].append(item)
         pick = random.Random(0).sample

@@ -11,7 +11,7 @@ from os import PathLike
 
 import numpy as np
 
-from mlxbridge.coreml.reader import Function, Op, Value, read_package
+from mlxbridge.coreml.reader import Function, Op, Package, Value, read_package
 from mlxbridge.errors import ConversionError
 
 _MAX_RANK = 5
@@ -229,27 +229,22 @@ def _boundary(function: Function) -> Iterator[Violation]:
         yield from (Violation(f"input {value.name!r}", reason) for reason in reasons)
 
 
-def violations(function: Function, *, multifunction: bool = False) -> list[Violation]:
-    """Every rule that `function` breaks."""
-    ops = list(function.block.walk())
+def violations(package: Package, function: Function) -> list[Violation]:
+    """Every rule that one function of `package` breaks."""
+    ops, several = list(function.block.walk()), len(package.function_names) > 1
     producers = {value: op for op in ops for value in op.outputs}
     found = list(_boundary(function))
     for op in ops:
-        found += [Violation(f"{op.type} {op.name!r}", why) for why in _any_op(op, producers, multifunction)]
+        found += [Violation(f"{op.type} {op.name!r}", why) for why in _any_op(op, producers, several)]
     return found
-
-
-def package_violations(path: str | PathLike[str]) -> list[Violation]:
-    package = read_package(path)
-    several = len(package.function_names) > 1
-    return [found for f in package.functions.values() for found in violations(f, multifunction=several)]
 
 
 def check_package(path: str | PathLike[str]) -> None:
     """Raise `ConversionError`, listing each rule once, if any function of the package breaks one."""
-    by_reason = defaultdict(list)
-    for violation in package_violations(path):
-        by_reason[violation.reason].append(violation)
+    package, by_reason = read_package(path), defaultdict(list)
+    for function in package.functions.values():
+        for violation in violations(package, function):
+            by_reason[violation.reason].append(violation)
     if by_reason:
         lines = [
             f"{first}" + (f" (and {len(rest)} more)" if rest else "") for first, *rest in by_reason.values()

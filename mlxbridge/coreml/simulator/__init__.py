@@ -1,6 +1,6 @@
 """Runs a saved Core ML package in NumPy, with float16's rounding and overflow after every op.
 
-It follows MIL's op definitions and shares no code with the lowering, so that one misreading cannot hide in both.
+It follows MIL's op definitions and shares no code with the lowering, so one misreading cannot hide in both.
 """
 
 from mlxbridge.coreml.simulator.machine import Observer, Simulator

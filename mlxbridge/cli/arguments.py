@@ -1,0 +1,47 @@
+"""Arguments that several commands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def not_negative(text: str) -> float:
+    try:
+        if 0 <= float(text) < float("inf"):
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a number from zero up")
+
+
+def add_package(parser: ArgumentParser) -> None:
+    parser.add_argument("package", type=lambda text: Path(text).expanduser(), help=".mlpackage or .mlxbridge")
+
+
+def add_source(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "source", help="a Hugging Face id, an mlx-lm folder, file.py:factory, or an .mlxfn file"
+    )
+    parser.add_argument(
+        "--inputs",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar="INPUT",
+        help="a function's example inputs, each an .npy file or a shape such as 1x3x224 or 1x16:int32; "
+        "repeat the option for several sizes",
+    )
+    add_trust(parser)
+
+
+def add_trust(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-remote-code",
+        action="store_true",
+        help="run the code that a model brings: its Python files, and custom kernels stored with it",
+    )

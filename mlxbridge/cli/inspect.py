@@ -1,0 +1,127 @@
+"""Show a saved model's plan, inputs, outputs and size, and what is expected to leave the Neural Engine."""
+
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+from mlxbridge.cli.arguments import add_package
+from mlxbridge.cli.output import megabytes, report
+
+Facts = dict[str, Any]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_package(parser)
+
+
+def run(options: Namespace) -> int:
+    from mlxbridge.coreml.compiled import size_of
+    from mlxbridge.runtime import bundle
+
+    functions, metadata = bundle.read(options.package, allow_kernels=True)  # nothing is run
+    facts = {
+        "path": str(options.package),
+        "bytes": size_of(options.package),
+        "metadata": metadata,
+        "functions": {name: _function(function) for name, function in functions.items()},
+    }
+    report(options, facts, _lines(facts))
+    return 0
+
+
+def _function(function: Any) -> Facts:
+    return {
+        "precision": function.precision,
+        "kept_float32": function.kept_float32,
+        "inputs": _arrays(function.inputs),
+        "outputs": _arrays(function.outputs),
+        "segments": [
+            _native(segment)
+            if segment.backend == "coreml"
+            else {"backend": "mlx", "why": segment.why, "ops": Counter(segment.ops)}
+            for segment in function.plan.segments
+        ],
+    }
+
+
+def _arrays(arrays: Any) -> list[Facts]:
+    return [
+        {"name": x.name, "dtype": x.dtype and str(x.dtype).rpartition(".")[2], "shape": x.shape}
+        for x in arrays
+    ]
+
+
+def _native(segment: Any) -> Facts:
+    from mlxbridge.coreml.compiled import size_of
+    from mlxbridge.coreml.neural_engine import estimate
+    from mlxbridge.coreml.reader import read_package
+    from mlxbridge.coreml.rules import violations
+    from mlxbridge.coreml.runner import CoreMLModel, why_absent
+
+    package, size = read_package(segment.package), size_of(segment.package)
+    function = package.function(segment.function)
+    plan = None if why_absent(function.opset) else CoreMLModel(package, function.name).compute_plan()
+    return {
+        "backend": "coreml",
+        "why": segment.why,
+        "bytes": size,
+        "inputs": _arrays(function.inputs),
+        "outputs": _arrays(function.outputs),
+        "ops": Counter(op.type for op in function.block.walk()),
+        "broken_rules": Counter(found.reason for found in violations(package, function)),
+        "neural_engine_estimate": asdict(estimate(function, size)),
+        "compute_plan": plan and [asdict(placement) for placement in plan],
+    }
+
+
+def _lines(facts: Facts) -> Iterator[str]:
+    yield f"{facts['path']}: {megabytes(facts['bytes'])}"
+    yield from (f"  {key}: {value[:80]}" for key, value in sorted(facts["metadata"].items()))
+    for name, function in facts["functions"].items():
+        yield ""
+        yield f"Function {name}" + (f" ({function['precision']})" if function["precision"] else "")
+        # A lone package is called through Core ML's types, which may be wider than the function's.
+        first, *others = function["segments"]
+        interface = function if others or first["backend"] == "mlx" else first
+        for side in ("inputs", "outputs"):
+            yield f"  {side.capitalize()}"
+            yield from _array_lines(interface[side])
+        if kept := function["kept_float32"]:
+            yield f"  Ops kept in float32: {len(kept)}"
+        for number, segment in enumerate(function["segments"], 1):
+            if segment["backend"] == "mlx":
+                yield f"  Segment {number} runs in MLX: {segment['why']}"
+            else:
+                yield f"  Segment {number} runs in Core ML ({megabytes(segment['bytes'])})"
+            yield f"    {sum(segment['ops'].values())} ops: {_counts(segment['ops'])}"
+            if segment["backend"] == "coreml":
+                yield from _device_lines(segment)
+
+
+def _array_lines(arrays: list[Facts]) -> Iterator[str]:
+    for (dtype, shape), run in groupby(arrays, lambda x: (x["dtype"], x["shape"])):
+        names = [x["name"] for x in run]
+        listed = ", ".join(names) if len(names) < 4 else f"{names[0]} to {names[-1]} ({len(names)})"
+        yield f"    {listed}: {dtype} [{', '.join('?' if n is None else str(n) for n in shape or ())}]"
+
+
+def _device_lines(segment: Facts) -> Iterator[str]:
+    yield from (f"    Risk on a device: {why} ({count})" for why, count in segment["broken_rules"].items())
+    guess = segment["neural_engine_estimate"]
+    work = "" if guess["share_of_work"] is None else f", {guess['share_of_work']:.1%} of the multiplications"
+    yield f"    Neural Engine (an estimate, not a measurement): {guess['share_of_ops']:.1%} of the ops{work}"
+    yield from (f"      Leaving, as {why}: {_counts(ops)}" for why, ops in guess["leaving"].items())
+    yield from (f"      Note: {note}" for note in guess["notes"])
+    if plan := segment["compute_plan"]:
+        yield "    Core ML's compute plan on this Mac"
+        for device in sorted({op["device"] for op in plan}):
+            ops = [op for op in plan if op["device"] == device]
+            cost = sum(op["cost"] for op in ops)
+            yield f"      {device}, {cost:.1%} of the cost: {_counts(Counter(op['type'] for op in ops))}"
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count}" for name, count in Counter(counts).most_common())

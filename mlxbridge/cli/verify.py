@@ -1,0 +1,97 @@
+"""Compare a saved model with its MLX source, on input that it was not converted with."""
+
+import math
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlxbridge.cli.arguments import add_package, add_source, not_negative, positive
+from mlxbridge.cli.output import RUNNERS, progress, report
+
+if TYPE_CHECKING:
+    from mlxbridge.runtime import Program
+
+Findings = dict[str, tuple[dict[str, Any], str]]  # by function: the facts, with "ok", and a sentence
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_package(parser)
+    add_source(parser)
+    language = parser.add_argument_group("language models")
+    language.add_argument(
+        "--text", type=Path, metavar="FILE", help="the text to predict (default: a built-in one)"
+    )
+    language.add_argument(
+        "--tokens", type=positive, default=256, metavar="N", help="how much of it (default: 256)"
+    )
+    language.add_argument(
+        "--min-agreement",
+        type=not_negative,
+        default=97.0,
+        metavar="PERCENT",
+        help="fail if fewer top-1 tokens are MLX's (default: 97)",
+    )
+
+
+def run(options: Namespace) -> int:
+    from mlxbridge.cli.sources import is_function
+    from mlxbridge.runtime import load
+
+    with progress() as stage:
+        stage("Loading")
+        program = load(options.package, allow_kernels=options.trust_remote_code)
+        findings = (_function if is_function(options.source) else _language_model)(program, options, stage)
+    ok = all(facts["ok"] for facts, _ in findings.values())
+    lines = (f"{name}: {text}" if len(findings) > 1 else text for name, (_, text) in findings.items())
+    report(options, {"ok": ok, "functions": {name: facts for name, (facts, _) in findings.items()}}, lines)
+    return 0 if ok else 1
+
+
+def _function(program: "Program", options: Namespace, stage: Callable[[str], None]) -> Findings:
+    from mlxbridge.cli.sources import load_examples
+    from mlxbridge.runtime import verify
+
+    if options.text:
+        raise ValueError("--text is for language models: give a function --inputs")
+    findings = {}
+    for name, example in load_examples(options.source, options.inputs, options.trust_remote_code, 1).items():
+        stage(f"Verifying {name}")
+        by_name = name in program.functions and not options.inputs
+        found = verify(program[name] if by_name else program, example.fn, *example.args, **example.kwargs)
+        findings[name] = found.to_dict(), str(found)
+    return findings
+
+
+def _language_model(program: "Program", options: Namespace, stage: Callable[[str], None]) -> Findings:
+    from mlxbridge.lm.agreement import top1_agreement
+    from mlxbridge.lm.loading import load_model
+    from mlxbridge.lm.samples import FOR_CHECKING, sample_ids
+
+    if options.inputs:
+        raise ValueError("--inputs is for functions: give a language model --text")
+    text = options.text and _read_text(options.text.expanduser(), options.tokens)
+    model = load_model(options.source, trust_remote_code=options.trust_remote_code)
+    ids = sample_ids(model, options.tokens, FOR_CHECKING) if text is None else model.encode(text)
+    stage("Predicting, with the package and with MLX")
+    findings = {}
+    for name, found in top1_agreement(program, model, ids[: options.tokens]).items():
+        ok = 100 * found.same >= options.min_agreement * found.tokens
+        runner = next((segment.model().backend for segment in program[name].native_segments), "mlx")
+        facts = {"ok": ok, "runner": runner, "tokens": found.tokens, "top1_agreement": found.share}
+        findings[name] = (
+            facts | {"error": found.error if math.isfinite(found.error) else None},
+            f"Run by {RUNNERS[runner]}, {found.same} of {found.tokens} top-1 tokens are MLX's: "
+            f"{found.share:.1%}, which {'meets' if ok else 'is below'} the required {options.min_agreement:g}%. "
+            f"The logits are off by at most {found.error:.2g} of their peak.",
+        )
+    return findings
+
+
+def _read_text(file: Path, tokens: int) -> str:
+    """More than enough of it for `tokens`, however large the file is."""
+    try:
+        with file.open(encoding="utf-8-sig") as opened:
+            return opened.read(64 * tokens)
+    except UnicodeDecodeError:
+        raise ValueError(f"{file} is not UTF-8 text") from None

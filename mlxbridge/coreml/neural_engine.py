@@ -1,0 +1,125 @@
+"""An estimate of which ops Core ML will keep off the Neural Engine.
+
+Apple publishes no list. These limits come from public measurements, mostly on an M1; only Core ML's own
+compute plan, on the device, is the truth.
+"""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from mlxbridge.coreml.reader import Function, Op, Value
+
+_MAX_EXTENT = 16384
+_MAX_CHANNELS = 65536
+_MAX_KERNEL_WIDTH = 13
+_MAX_ARGMAX = 2048
+_STATE_ALIGNMENT = 32
+_IPHONE_BYTES = 10**9
+_FEWEST_PRODUCTS = 3
+
+_ELSEWHERE = {
+    **dict.fromkeys(("gather", "gather_along_axis", "gather_nd"), "look-ups usually run on the CPU"),
+    **dict.fromkeys(("scatter", "scatter_along_axis", "scatter_nd"), "it has no scatter"),
+    **dict.fromkeys(("lstm", "gru", "rnn"), "it has no recurrent layers"),
+    **dict.fromkeys(("cond", "while_loop"), "it has no control flow"),
+    **dict.fromkeys(("sin", "cos"), "older chips have no sine or cosine"),
+    "reduce_prod": "it has no product reduction",
+}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Attributes:
+
+    share_of_ops: Of the ops that compute, those expected on the Neural Engine.
+    share_of_work: The same for the multiplications in matrix products and convolutions; None without any.
+    leaving: For each reason to leave, the number of ops of each type.
+    """
+
+    share_of_ops: float
+    share_of_work: float | None
+    leaving: dict[str, dict[str, int]]
+    notes: list[str]
+
+
+def estimate(function: Function, size: int) -> Estimate:
+    """`size` is the package's, in bytes."""
+    everything = list(function.block.walk())
+    blockwise = {op.outputs[0] for op in everything if _is_blockwise(op)}
+    ops = [op for op in everything if not op.type.startswith("constexpr_") and not _converts_floats(op)]
+    leaving: dict[str, Counter[str]] = defaultdict(Counter)
+    staying = []
+    for op in ops:
+        if reason := _why_leaves(op, blockwise):
+            leaving[reason][op.type] += 1
+        else:
+            staying.append(op)
+    work, notes = sum(map(_work, ops)), []
+    if sum(_work(op) > 0 for op in staying) < _FEWEST_PRODUCTS:
+        notes.append("Core ML keeps a graph with so few layers on the CPU")
+    if size > _IPHONE_BYTES:
+        notes.append("an iPhone's Neural Engine takes at most 1 GB a model")
+    return Estimate(
+        len(staying) / max(1, len(ops)),
+        sum(map(_work, staying)) / work if work else None,
+        {reason: dict(types) for reason, types in leaving.items()},
+        notes,
+    )
+
+
+def _converts_floats(op: Op) -> bool:
+    """Such a cast is the handover between devices, not work on either."""
+    return op.type == "cast" and {op.input("x").dtype, op.outputs[0].dtype} == {"fp16", "fp32"}
+
+
+def _is_blockwise(op: Op) -> bool:
+    scale = op.input("scale").shape if op.type == "constexpr_blockwise_shift_scale" else None
+    sizes = zip(scale or (), op.outputs[0].shape or (), strict=False)
+    return any(count not in (1, size) for count, size in sizes)
+
+
+def _why_leaves(op: Op, blockwise: set[Value]) -> str | None:
+    if op.type in _ELSEWHERE:
+        return _ELSEWHERE[op.type]
+    tensors = [*op.outputs, *(value for value in op.operands() if not value.is_constant)]
+    if any(value.dtype == "fp32" for value in tensors):
+        return "it computes in float16 only"
+    if any(value.shape is None or None in value.shape for value in tensors):
+        return "it needs fixed shapes"
+    if op.type.startswith("reduce_arg"):
+        too_long = _sizes(op.input("x"))[op.constant("axis", -1)] > _MAX_ARGMAX
+        return f"it searches at most {_MAX_ARGMAX} values" if too_long else None
+    if any(value.dtype == "int32" for value in tensors):
+        return "it has no 32-bit integers"
+    if not blockwise.isdisjoint(op.operands()):
+        return "it cannot read weights that are quantised in groups"
+    if op.type in ("conv", "conv_transpose"):
+        kernel = _sizes(op.input("weight"))[2:]
+        if len(kernel) == 3 or kernel[-1] > _MAX_KERNEL_WIDTH:
+            return f"its convolutions have at most two dimensions and a width of {_MAX_KERNEL_WIDTH}"
+    if any(value.is_state and _sizes(value)[-1] % _STATE_ALIGNMENT for value in tensors):
+        return f"a state's last axis must be a multiple of {_STATE_ALIGNMENT}"
+    if any(_too_large(_sizes(value), op.type) for value in tensors):
+        return f"its tensors are at most {_MAX_EXTENT} high or wide, with {_MAX_CHANNELS} channels"
+    return None
+
+
+def _too_large(sizes: list[int], op_type: str) -> bool:
+    # A linear layer's features are channels, as is the second axis of a convolution.
+    extents = sizes[:-1] if op_type == "linear" else sizes[2:] if op_type.startswith("conv") else sizes[-2:]
+    return max(sizes, default=0) > _MAX_CHANNELS or max(extents, default=0) > _MAX_EXTENT
+
+
+def _sizes(value: Value) -> list[int]:
+    return [size or 1 for size in value.shape or (1,)]
+
+
+def _work(op: Op) -> int:
+    if op.type in ("linear", "conv", "conv_transpose"):
+        swept = op.input("x") if op.type == "conv_transpose" else op.outputs[0]
+        return math.prod(_sizes(swept)) * math.prod(_sizes(op.input("weight"))[1:])
+    if op.type == "matmul":
+        inner = _sizes(op.input("x"))[-2:][0 if op.constant("transpose_x") else -1]
+        return math.prod(_sizes(op.outputs[0])) * inner
+    return 0
