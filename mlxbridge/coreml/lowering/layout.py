@@ -1,0 +1,148 @@
+"""Primitives that rearrange values at fixed positions."""
+
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from mlxbridge.coreml import mil
+from mlxbridge.coreml.lowering import integers
+from mlxbridge.coreml.lowering.table import Unsupported, lowers
+from mlxbridge.coreml.mil import Var
+from mlxbridge.coreml.mil.axes import slicing
+from mlxbridge.coreml.mil.elementwise import hull
+from mlxbridge.graph import Node
+
+_COMBINE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+# Cutting windows may hold this many times the elements of its input and result; a table of indices is next.
+_WINDOW_OVERHEAD = 4
+
+
+@lowers("Reshape")
+def reshape(node: Node, x: Var) -> Var:
+    return mil.reshape(x, node.output.shape)
+
+
+@lowers("Broadcast")
+def broadcast(node: Node, x: Var) -> Var:
+    return mil.broadcast(x, node.output.shape)
+
+
+@lowers("Transpose")
+def transpose(node: Node, x: Var, axes: Sequence[int]) -> Var:
+    return mil.transpose(x, axes)
+
+
+@lowers("Concatenate")
+def concatenate(node: Node, *parts: Var, axis: int) -> Var:
+    return mil.concat(parts, axis)
+
+
+@lowers("Split")
+def split(node: Node, x: Var, indices: Sequence[int], axis: int) -> list[Var]:
+    starts = zip((0, *indices), node.outputs, strict=True)
+    return [mil.take_range(x, axis, start, y.shape[axis]) for start, y in starts]
+
+
+@lowers("Pad")
+def pad(node: Node, x: Var, fill: Var, axes: Sequence[int], low: Sequence[int], high: Sequence[int]) -> Var:
+    for axis, before, after in zip(axes, low, high, strict=True):
+        x = mil.pad(x, axis, before, after, mil.reshape(fill, ()))
+    return x
+
+
+@lowers("Slice")
+def slice_(node: Node, x: Var, start: Sequence[int], stop: Sequence[int], strides: Sequence[int]) -> Var:
+    return region(x, start, strides, node.output.shape)
+
+
+def region(x: Var, start: Sequence[int], strides: Sequence[int], shape: mil.Shape) -> Var:
+    for axis, (first, step, count) in enumerate(zip(start, strides, shape, strict=True)):
+        x = mil.take_range(x, axis, first, count, step)
+    return x
+
+
+@lowers("SliceUpdate")
+def slice_update(
+    node: Node,
+    x: Var,
+    update: Var,
+    kind: str,
+    start: Sequence[int],
+    stop: Sequence[int],
+    strides: Sequence[int],
+) -> Var:
+    if kind != "set":
+        update = mil.cast(mil.apply(_COMBINE[kind], region(x, start, strides, update.shape), update), x.dtype)
+    return with_region(x, start, strides, update)
+
+
+def with_region(x: Var, start: Sequence[int], strides: Sequence[int], update: Var) -> Var:
+    """`x` with `update` in place of one region. Each step updates a single axis, so rank is no limit."""
+    partial = [axis for axis in range(x.rank) if update.shape[axis] < x.shape[axis] or strides[axis] < 0]
+    wholes = [x]
+    for axis in partial[:-1]:
+        wholes.append(mil.take_range(wholes[-1], axis, start[axis], update.shape[axis], strides[axis]))
+    for axis, whole in reversed(list(zip(partial, wholes, strict=False))):
+        update = _with_range(whole, axis, start[axis], strides[axis], update)
+    return update
+
+
+def _with_range(x: Var, axis: int, start: int, step: int, update: Var) -> Var:
+    count = update.shape[axis]
+    if step < 0:
+        return _with_range(x, axis, start + (count - 1) * step, -step, mil.reverse(update, axis))
+    stop, size = start + (count - 1) * step + 1, x.shape[axis]
+    if stop - start == count:
+        before = [mil.take_range(x, axis, 0, start)] if start else []
+        after = [mil.take_range(x, axis, stop, size - stop)] if stop < size else []
+        return mil.concat([*before, update, *after], axis)
+
+    def build(axis: int, x: Var, update: Var) -> Var:
+        begin, stride = mil.resized((0,) * x.rank, axis, start), mil.resized((1,) * x.rank, axis, step)
+        params = slicing(begin, mil.resized(x.shape, axis, stop), stride)
+        return Var("slice_update", x.shape, x.dtype, {"x": x, "update": update}, params, hull([x, update]))
+
+    return mil.along([x, update], axis, build)
+
+
+@lowers("AsStrided")
+def as_strided(node: Node, x: Var, strides: Sequence[int], offset: int) -> Var:
+    """Windows of windows of the flat input, from the widest stride to the narrowest."""
+    shape, flat = node.output.shape, mil.reshape(x, (-1,))
+    axes = sorted(
+        (i for i, size in enumerate(shape) if size > 1 and strides[i]), key=lambda i: -abs(strides[i])
+    )
+    reaches = [(shape[axis] - 1) * abs(strides[axis]) for axis in axes]
+    first = offset - sum(reach for axis, reach in zip(axes, reaches, strict=True) if strides[axis] < 0)
+    if first < 0 or first + sum(reaches) >= x.size:
+        raise Unsupported("it reads memory outside its input")
+    spans = [sum(reaches[i + 1 :]) + 1 for i in range(len(axes))]
+    held = [math.prod(shape[axis] for axis in axes[: i + 1]) * span for i, span in enumerate(spans)]
+    if max(held, default=0) > _WINDOW_OVERHEAD * (x.size + node.output.size):
+        grids = np.indices([shape[axis] for axis in axes], sparse=True)
+        places = sum(grid * abs(strides[axis]) for grid, axis in zip(grids, axes, strict=True))
+        y = mil.gather(flat, mil.constant(first + places, "int32"), 0)
+    else:
+        y = mil.take_range(flat, 0, first, sum(reaches) + 1)
+        for axis, span in zip(axes, spans, strict=True):
+            y = mil.windows(y, -1, shape[axis], span, abs(strides[axis]))
+    y = mil.transpose(mil.reshape(y, [shape[axis] for axis in axes]), mil.inverse(axes))
+    y = mil.reshape(y, [size if axis in axes else 1 for axis, size in enumerate(shape)])
+    for axis in (axis for axis in axes if strides[axis] < 0):
+        y = mil.reverse(y, axis)
+    return mil.broadcast(y, shape)
+
+
+@lowers("View")
+def view(node: Node, x: Var) -> Var:
+    """Between integers of one width, wrapping the result is all there is to do."""
+    source, target = node.inputs[0].dtype, node.output.dtype
+    if source != target and (
+        x.is_float or not mx.issubdtype(target, mx.integer) or source.size != target.size
+    ):
+        raise Unsupported(
+            f"Core ML cannot read the bits of {integers.name(source)} as {integers.name(target)}"
+        )
+    return x

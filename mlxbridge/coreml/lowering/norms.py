@@ -1,0 +1,48 @@
+"""Normalisation, in forms that survive float16."""
+
+import math
+
+import numpy as np
+
+from mlxbridge.coreml import mil
+from mlxbridge.coreml.lowering.functions import rsqrt
+from mlxbridge.coreml.lowering.table import lowers
+from mlxbridge.coreml.mil import Var
+from mlxbridge.graph import Node
+
+_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
+# A row is scaled so that its peak is this. Ordinary values beside a huge one then stay normal numbers.
+_PEAK = 4
+# Below this, float16 holds an epsilon to worse than 3%.
+_SMALLEST_EPSILON = 2.0**-20
+
+
+@lowers("RMSNorm")
+def rms_norm(node: Node, x: Var, weight: Var | None = None, *, eps: float) -> Var:
+    y = _unit_rms(x, eps)
+    return y if weight is None else y * weight
+
+
+def _unit_rms(x: Var, eps: float) -> Var:
+    """Float16 squares overflow from 256 and vanish below 1e-4, so each row is first scaled by its peak."""
+    if x.dtype == "fp32":
+        return x * rsqrt(mil.reduce("mean", x * x, [-1]) + eps)
+    least = max(math.sqrt(eps) / _PEAK, _SMALLEST_NORMAL)
+    scale = mil.maximum(mil.reduce("max", abs(x), [-1]) / _PEAK, least)
+    y = x / scale
+    # This is sqrt(eps) / scale. Where that underflows, a row of zeros must still give zeros.
+    root = least / scale * (max(math.sqrt(eps) / least, math.sqrt(_SMALLEST_NORMAL)) if eps else 0)
+    return y * rsqrt(mil.reduce("mean", y * y, [-1]) + root * root)
+
+
+@lowers("LayerNorm")
+def layer_norm(node: Node, x: Var, weight: Var, bias: Var, eps: float) -> Var:
+    if x.dtype == "fp16" and eps < _SMALLEST_EPSILON:
+        return _unit_rms(x - mil.reduce("mean", x, [-1]), eps) * weight + bias
+    affine = {"gamma": weight, "beta": bias} if weight.is_constant and bias.is_constant else {}
+
+    def build(axis: int, x: Var) -> Var:
+        return Var("layer_norm", x.shape, x.dtype, {"x": x, **affine}, {"axes": (axis,), "epsilon": eps})
+
+    y = mil.along([x], -1, build)
+    return y if affine else y * weight + bias

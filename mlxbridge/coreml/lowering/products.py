@@ -1,0 +1,107 @@
+"""Matrix products: plain, gathered, masked and quantised."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxbridge.coreml import mil
+from mlxbridge.coreml.lowering.convolution import pointwise_convolution
+from mlxbridge.coreml.lowering.table import Unsupported, lowers
+from mlxbridge.coreml.mil import Var
+from mlxbridge.coreml.packed import Packed
+from mlxbridge.graph import Node
+
+# The largest Hadamard matrix that is written out, and the factor by which a larger one is split.
+_HADAMARD_LIMIT = 256
+_HADAMARD_FACTOR = 16
+
+
+@lowers("Linear")
+def linear(node: Node, x: Var, weight: Var, bias: Var | None = None) -> Var:
+    return pointwise_convolution(x, weight, bias) or mil.linear(x, weight, bias)
+
+
+@lowers("Matmul")
+def matmul(node: Node, a: Var, b: Var) -> Var:
+    return mil.matmul(a, b)
+
+
+@lowers("GatherMM")
+def gather_mm(node: Node, a: Var, b: Var, left: Var, right: Var) -> Var:
+    return _gathered(node, a, mil.move_axis(b, -1, -2), left, right)
+
+
+def _gathered(node: Node, x: Var, weights: Var, left: Var, right: Var) -> Var:
+    """Each x[left] times weights[right], which are [..., N, K]."""
+    x, weights = (mil.reshape(y, (-1, *y.shape[-2:])) for y in (x, weights))
+    left, right = (mil.reshape(mil.broadcast(i, node.output.shape[:-2]), (-1,)) for i in (left, right))
+    experts, width, depth = weights.shape
+    if right.size <= experts or not weights.is_constant:
+        y = mil.matmul(mil.gather(x, left, 0), mil.move_axis(mil.gather(weights, right, 0), -1, -2))
+    else:
+        # A copy of an expert for every token would dwarf the model, so all run and the results are picked.
+        y = mil.reshape(mil.linear(x, mil.reshape(weights, (-1, depth))), (*x.shape[:2], experts, width))
+        y = mil.reshape(mil.move_axis(y, 2, 1), (-1, x.shape[1], width))
+        y = mil.gather(y, left * experts + right, 0)
+    return mil.reshape(y, node.output.shape)
+
+
+@lowers("BlockMaskedMM")
+def block_masked_mm(node: Node, a: Var, b: Var, *masks: Var, block_size: int) -> Var:
+    def masked(x: Var, mask: Var) -> Var:
+        for axis in (mask.rank - 2, mask.rank - 1):
+            blocks = np.arange(x.shape[axis - mask.rank]) // block_size
+            mask = mil.gather(mask, mil.constant(blocks, "int32"), axis)
+        return mil.select(mask, x, 0) if mask.dtype == "bool" else x * mask
+
+    y = mil.matmul(masked(a, masks[-2]), masked(b, masks[-1])) if len(masks) > 1 else mil.matmul(a, b)
+    return masked(y, masks[0]) if len(masks) % 2 else y
+
+
+@lowers("Hadamard")
+def hadamard(node: Node, x: Var, scale: float) -> Var:
+    """A Kronecker product of small transforms. Each takes its share of the scale, to stay in range."""
+    factors = [x.shape[-1]]
+    while factors[0] > _HADAMARD_LIMIT:
+        factors[:1] = factors[0] // _HADAMARD_FACTOR, _HADAMARD_FACTOR
+    y = x
+    for size in reversed(factors):
+        matrix = mx.hadamard_transform(mx.eye(size), scale=size**-0.5).T
+        y = mil.linear(mil.reshape(y, (-1, x.shape[-1] // size, size)), mil.constant(matrix, x.dtype))
+        y = mil.move_axis(y, 2, 1)
+    return mil.reshape(y, x.shape) * (scale * x.shape[-1] ** 0.5)
+
+
+def _weight(dtype: str, words: Var, scales: Var, biases: Var | None = None, **layout: Any) -> Var:
+    if not all(x is None or x.is_constant for x in (words, scales, biases)):
+        raise Unsupported("Core ML's quantised weights must be constants")
+    arrays: list[Any] = [words.data, scales.data, biases and biases.data]
+    if biases and layout["mode"] != "affine":
+        raise Unsupported("Core ML has no quantised format with a scale for the whole tensor as well")
+    packed = Packed(*arrays, **layout)
+    return Var("const", packed.shape, dtype, data=packed, is_weight=True)
+
+
+def _matrices(dtype: str, tables: Any, transpose: bool, **layout: Any) -> Var:
+    """Quantised weights as [..., N, K]."""
+    weights = _weight(dtype, *tables, **layout)
+    return weights if transpose else mil.move_axis(weights, -1, -2)
+
+
+@lowers("Dequantize")
+def dequantize(node: Node, *tables: Var, **layout: Any) -> Var:
+    """A constant takes its dtype from its reader."""
+    return _weight("fp32", *tables, **layout)
+
+
+@lowers("QuantizedMatmul")
+def quantized_matmul(node: Node, x: Var, *tables: Var, **layout: Any) -> Var:
+    weights = _matrices(x.dtype, tables, **layout)
+    return mil.linear(x, weights) if weights.rank == 2 else mil.matmul(x, mil.move_axis(weights, -1, -2))
+
+
+@lowers("GatherQMM")
+def gather_qmm(node: Node, x: Var, *rest: Var, **layout: Any) -> Var:
+    *tables, left, right = rest
+    return _gathered(node, x, _matrices(x.dtype, tables, **layout), left, right)

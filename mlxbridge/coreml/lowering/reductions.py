@@ -1,0 +1,91 @@
+"""Reductions and scans."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlxbridge.coreml import mil
+from mlxbridge.coreml.lowering import functions, integers
+from mlxbridge.coreml.lowering.pairs import partwise
+from mlxbridge.coreml.lowering.table import lowers
+from mlxbridge.coreml.mil import Var
+from mlxbridge.graph import Node
+
+_STEPS: dict[str, Callable[[Var, Var], Var]] = {
+    "logaddexp": functions.log_add_exp,
+    "max": mil.maximum,
+    "min": mil.minimum,
+    "prod": operator.mul,
+}
+
+
+@lowers("Reduce")
+def reduce(node: Node, x: Var, kind: str, axes: Sequence[int]) -> Var:
+    if kind in ("and", "or"):
+        return mil.reduce("min" if kind == "and" else "max", mil.cast(x, "bool"), axes)
+    return mil.reduce(kind, x, axes)
+
+
+@lowers("Mean")
+def mean(node: Node, x: Var, axes: Sequence[int], factor: float) -> Var:
+    return mil.reshape(mil.reduce("mean", x, axes) * factor, node.output.shape)
+
+
+@lowers("Softmax")
+def softmax(node: Node, x: Var, precise: bool) -> Var:
+    return mil.softmax(x, -1)
+
+
+@lowers("LogSumExp")
+def log_sum_exp(node: Node, x: Var) -> Var:
+    return functions.log_sum_exp(x, -1)
+
+
+@lowers("ArgReduce")
+def arg_reduce(node: Node, x: Var, kind: str, axis: int) -> Var:
+    """The first of equal values, which MIL's own ops do not promise. As in MLX, NaNs are passed over."""
+    size = x.shape[axis]
+    values = mil.select(functions.is_nan(x), _identity(kind, x, None), x) if x.is_float else x
+    is_best = values.equals(mil.reduce(kind, values, [axis]))
+    places = mil.select(is_best, mil.iota(size, x.rank - 1 - axis), size - 1)
+    return mil.reshape(mil.reduce("min", places, [axis]), node.output.shape)
+
+
+@lowers("Scan")
+def scan(node: Node, x: Var, kind: str, axis: int, reverse: bool, inclusive: bool) -> Var:
+    if kind == "sum":
+        return mil.cumsum(x, axis, not inclusive, reverse)
+    x = x if x.is_float else mil.cast(x, "int32")
+    identity = mil.constant(_identity(kind, x, node.output.dtype), x.dtype)
+    # The range of a running product is that of the whole one; doubling it at each step would never end.
+    bounds = mil.reduce("prod", x, [axis]).bounds if kind == "prod" else x.bounds
+    y = doubling_scan(lambda a, b: mil.bounded(_STEPS[kind](a, b), bounds), x, axis, reverse)
+    return y if inclusive else shifted(y, identity, axis, reverse)
+
+
+def doubling_scan(step: Callable[[Any, Any], Any], x: Any, axis: int, reverse: bool) -> Any:
+    """An inclusive scan of real or complex values, in a number of steps logarithmic in the length."""
+    size = x.shape[axis]
+    for distance in (1 << level for level in range((size - 1).bit_length())):
+        head, tail = (partwise(mil.take_range, x, axis, start, size - distance) for start in (0, distance))
+        done = partwise(mil.take_range, x, axis, size - distance if reverse else 0, distance)
+        parts = (step(head, tail), done) if reverse else (done, step(head, tail))
+        x = partwise(lambda *xs: mil.concat(xs, axis), *parts)
+    return x
+
+
+def shifted(x: Any, fill: Any, axis: int, reverse: bool) -> Any:
+    """An inclusive scan as an exclusive one."""
+    return partwise(mil.pad, x, axis, *((-1, 1) if reverse else (1, -1)), fill)
+
+
+def _identity(kind: str, x: Var, dtype: mx.Dtype | None) -> float:
+    if kind == "prod":
+        return 1
+    low, high = (
+        (-math.inf, math.inf) if x.is_float else (0, 1) if dtype == mx.bool_ else integers.limits(dtype)
+    )
+    return high if kind == "min" else low

@@ -1,0 +1,130 @@
+"""Turns a lowered function into its protobuf message."""
+
+import re
+from collections.abc import Hashable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from mlxbridge.coreml.lowering import Lowered
+from mlxbridge.coreml.mil import Var
+from mlxbridge.coreml.writer.tensors import Tensor, inline_message, type_message
+from mlxbridge.coreml.writer.weights import Stored, Weights
+
+OPSET = "CoreML8"
+
+_RESERVED = re.compile(
+    r"any|bool|program|func|tensor|list|dict|tuple|true|false|string|state|bf16|fp(16|32|64)|u?int(8|16|32|64)"
+)
+_PARAMETER_TYPES = {bool: "bool", str: "string"}
+
+
+class FunctionWriter:
+    """Fills a `Function` message. Equal ops and constants are written once."""
+
+    def __init__(self, message: Any, weights: Weights) -> None:
+        self._message, self._weights = message, weights
+        message.opset = OPSET
+        self._block = message.block_specializations[OPSET]
+        self._taken: set[str] = set()
+        self._names: dict[Var, str] = {}
+        self._written: dict[Hashable, str] = {}
+
+    def write(
+        self, lowered: Lowered, inputs: Sequence[str], outputs: Sequence[str]
+    ) -> tuple[list[str], list[str]]:
+        """Returns the names of the inputs and the outputs: those asked for, where Core ML allows them."""
+        inputs, outputs = ([self._fresh(_legal(name)) for name in names] for names in (inputs, outputs))
+        for x, name in zip(lowered.inputs, inputs, strict=True):
+            self._names[x] = name
+            self._message.inputs.add(name=name, type=type_message(x.dtype, x.shape))
+        wanted = dict(zip(lowered.outputs, outputs, strict=True))
+        for x in _reached(lowered.outputs):
+            origin = lowered.origins.get(x)
+            self._names[x] = self._operation(x, wanted.get(x), "t" if origin is None else f"n{origin}")
+        # Every output is an op's own result, even one that repeats, is constant or is an input.
+        for y, name in zip(lowered.outputs, outputs, strict=True):
+            if self._names.get(y) != name:
+                self._operation(Var("identity", y.shape, y.dtype, {"x": y}), name, "")
+        self._block.outputs.extend(outputs)
+        return inputs, outputs
+
+    def _fresh(self, name: str) -> str:
+        while name in self._taken:
+            name = f"{name}_{len(self._taken)}"
+        self._taken.add(name)
+        return name
+
+    def _operation(self, x: Var, name: str | None, stem: str) -> str:
+        arguments = {
+            parameter: tuple(self._operand(y, x) for y in (given if isinstance(given, tuple) else (given,)))
+            for parameter, given in x.inputs.items()
+        }
+        arguments.update(
+            {parameter: (self._parameter(value, x.dtype),) for parameter, value in x.params.items()}
+        )
+        key = x.op, *arguments.items()
+        if name is None and key in self._written:
+            return self._written[key]
+        name = self._written[key] = name or self._fresh(stem)
+        operation = self._add(x.op, name, x.dtype, x.shape)
+        for parameter, names in arguments.items():
+            for argument in names:
+                operation.inputs[parameter].arguments.add(name=argument)
+        return name
+
+    def _operand(self, x: Var, reader: Var) -> str:
+        if x not in self._names:
+            stored = self._weights.store(x, channel_axis=int(reader.op == "conv_transpose"))
+            self._names[x] = self._constant(stored, x.dtype, x.shape)
+        return self._names[x]
+
+    def _parameter(self, value: Any, floats: str) -> str:
+        dtype = floats if isinstance(value, float) else _PARAMETER_TYPES.get(type(value), "int32")
+        key = dtype, repr(value)
+        if key not in self._written:
+            tensor = Tensor.of(value, dtype)
+            self._written[key] = self._constant(
+                Stored("const", {"val": inline_message(tensor)}), dtype, tensor.shape
+            )
+        return self._written[key]
+
+    def _constant(self, stored: Stored, dtype: str, shape: tuple[int, ...]) -> str:
+        if stored not in self._written:
+            inner = {
+                k: self._constant(part, dtype, shape)
+                for k, part in stored.parts.items()
+                if isinstance(part, Stored)
+            }
+            self._written[stored] = self._fresh("c")
+            operation = self._add(stored.op, self._written[stored], dtype, shape)
+            for parameter, part in stored.parts.items():
+                if stored.op == "const":
+                    operation.attributes[parameter].CopyFrom(part)
+                elif parameter in inner:
+                    operation.inputs[parameter].arguments.add(name=inner[parameter])
+                else:
+                    operation.inputs[parameter].arguments.add(value=part)
+        return self._written[stored]
+
+    def _add(self, op: str, name: str, dtype: str, shape: tuple[int, ...]) -> Any:
+        operation = self._block.operations.add(type=op)
+        operation.outputs.add(name=name, type=type_message(dtype, shape))
+        label = operation.attributes["name"]
+        label.type.CopyFrom(type_message("string", ()))
+        label.immediateValue.tensor.strings.values.append(name)
+        return operation
+
+
+def _legal(name: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_]", "_", name)
+    return f"{name}_" if _RESERVED.fullmatch(name) else name if re.match(r"[A-Za-z_]", name) else f"x{name}"
+
+
+def _reached(outputs: Iterable[Var]) -> list[Var]:
+    """The ops that the outputs need, in the order in which they were made."""
+    found, pending = set(outputs), list(outputs)
+    while pending:
+        fresh = set(pending.pop().operands()) - found
+        found |= fresh
+        pending += fresh
+    return sorted((x for x in found if x.op not in ("const", "input")), key=attrgetter("serial"))

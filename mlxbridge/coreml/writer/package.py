@@ -1,0 +1,100 @@
+"""The package itself: its functions, their features, and the files on disk."""
+
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from mlxbridge.coreml.lowering import lower
+from mlxbridge.coreml.mil import Var
+from mlxbridge.coreml.rules import check_package
+from mlxbridge.coreml.tools import schema
+from mlxbridge.coreml.writer.compression import COMPRESSIONS
+from mlxbridge.coreml.writer.function import FunctionWriter
+from mlxbridge.coreml.writer.tensors import WEIGHT_FILE, WeightFile
+from mlxbridge.coreml.writer.weights import WeightReport, Weights
+from mlxbridge.graph import Graph
+
+# iOS 18 and macOS 15, the first with several functions in a package.
+_SPECIFICATION_VERSION = 9
+_AUTHOR = "com.apple.CoreML"
+_MODEL_FILE = "model.mlmodel"
+_FEATURE_TYPES = {"fp16": "FLOAT16", "fp32": "FLOAT32", "int32": "INT32"}
+
+
+@dataclass(frozen=True)
+class Function:
+    """A graph, with the names wanted for its features. Those that Core ML forbids are changed."""
+
+    graph: Graph
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+
+
+def write_package(
+    path: str | PathLike[str],
+    functions: Mapping[str, Function],
+    *,
+    precision: str,
+    metadata: Mapping[str, str],
+    compression: str | None = None,
+) -> WeightReport:
+    """Write a new package, and check it against Core ML's rules.
+
+    The first function is the default, and all share one copy of the weights. Each input and output is one
+    feature, in order, with its elements in C order: integers and booleans as int32, float16 as it is, other
+    floats as float32, and complex values with a last axis of two.
+    """
+    if compression is not None and compression not in COMPRESSIONS:
+        raise ValueError(f"compression must be None or one of {', '.join(COMPRESSIONS)}, not {compression!r}")
+    model = schema().Model_pb2.Model(specificationVersion=_SPECIFICATION_VERSION)
+    model.mlProgram.version = 1
+    model.description.metadata.userDefined.update(metadata)
+    data = Path(path, "Data", _AUTHOR)
+    (data / WEIGHT_FILE).parent.mkdir(parents=True)
+    with (data / WEIGHT_FILE).open("wb") as file:
+        blobs = WeightFile(file)
+        weights = Weights(blobs, compression)
+        for name, function in functions.items():
+            description = _description(model, name, is_plain=list(functions) == ["main"])
+            lowered = lower(function.graph, precision)
+            writer = FunctionWriter(model.mlProgram.functions[name], weights)
+            inputs, outputs = writer.write(lowered, function.input_names, function.output_names)
+            _describe(description.input, inputs, lowered.inputs)
+            _describe(description.output, outputs, lowered.outputs)
+        blobs.finish()
+    (data / _MODEL_FILE).write_bytes(model.SerializeToString(deterministic=True))
+    Path(path, "Manifest.json").write_text(json.dumps(_manifest(), indent=4))
+    check_package(path)
+    return weights.report()
+
+
+def _description(model: Any, name: str, is_plain: bool) -> Any:
+    """Where a function's features go: a lone "main" has the model's own."""
+    if is_plain:
+        return model.description
+    model.description.defaultFunctionName = model.description.defaultFunctionName or name
+    return model.description.functions.add(name=name)
+
+
+def _describe(features: Any, names: Sequence[str], tensors: Sequence[Var]) -> None:
+    for name, x in zip(names, tensors, strict=True):
+        features.add(
+            name=name, type={"multiArrayType": {"shape": x.shape, "dataType": _FEATURE_TYPES[x.dtype]}}
+        )
+
+
+def _manifest() -> dict[str, Any]:
+    items = {_MODEL_FILE: "CoreML Model Specification", str(Path(WEIGHT_FILE).parent): "CoreML Model Weights"}
+    entries = {
+        str(uuid.uuid4()): {"author": _AUTHOR, "description": text, "name": name, "path": f"{_AUTHOR}/{name}"}
+        for name, text in items.items()
+    }
+    return {
+        "fileFormatVersion": "1.0.0",
+        "itemInfoEntries": entries,
+        "rootModelIdentifier": next(iter(entries)),
+    }

@@ -1,0 +1,89 @@
+"""Chooses the form in which each constant is stored, once for all the functions of a package."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxbridge.coreml.mil import Var
+from mlxbridge.coreml.packed import Packed
+from mlxbridge.coreml.writer.compression import SMALLEST_COMPRESSED, Encoding, compressed, kept
+from mlxbridge.coreml.writer.tensors import NUMPY_TYPES, WeightFile, converted, host_view
+
+
+@dataclass(frozen=True)
+class WeightReport:
+    """What a package's weight file holds.
+
+    Attributes:
+        dense_bytes: What `stored_bytes` would be without compression.
+        error: The largest error that compression gave a tensor: root mean square, relative to the tensor's.
+    """
+
+    compression: str | None
+    stored_bytes: int
+    dense_bytes: int
+    error: float
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """An op that makes a constant, from `Value` messages and other such ops."""
+
+    op: str
+    parts: dict[str, Any]
+
+
+class Weights:
+    def __init__(self, file: WeightFile, compression: str | None) -> None:
+        self._file, self._compression = file, compression
+        # An entry keeps its arrays alive, so that no other can come to have their addresses.
+        self._seen: dict[Hashable, tuple[Stored, list[np.ndarray]]] = {}
+        self._saved_bytes, self._error = 0, 0.0
+
+    def store(self, x: Var, channel_axis: int) -> Stored:
+        data = x.data
+        assert data is not None
+        sources = [data.words, data.scales, data.biases] if isinstance(data, Packed) else [data]
+        views = [host_view(source) for source in sources if source is not None]
+        compress = self._compression not in (None, "keep") and x.is_weight and x.size >= SMALLEST_COMPRESSED
+        key = x.dtype, x.shape, compress, str(sources[0].dtype), *map(_identity, views)
+        if key not in self._seen:
+            self._seen[key] = self._encoded(x, data, compress, channel_axis), views
+        return self._seen[key][0]
+
+    def report(self) -> WeightReport:
+        size = self._file.stored_bytes
+        return WeightReport(self._compression, size, size + self._saved_bytes, self._error)
+
+    def _encoded(self, x: Var, data: mx.array | Packed, compress: bool, channel_axis: int) -> Stored:
+        if isinstance(data, Packed) and self._compression == "keep" and (encoding := kept(data, x.dtype)):
+            return self._counted(encoding, x)
+        tensor = converted(data.dense() if isinstance(data, Packed) else data, x.dtype)
+        encoding = compressed(tensor, str(self._compression), channel_axis) if compress else None
+        if encoding:
+            return self._counted(encoding, x)
+        return Stored("const", {"val": self._file.message(tensor)})
+
+    def _counted(self, encoding: Encoding, x: Var) -> Stored:
+        before = self._file.stored_bytes
+        stored = self._written(encoding)
+        if added := self._file.stored_bytes - before:
+            self._saved_bytes += math.prod(x.shape) * np.dtype(NUMPY_TYPES[x.dtype]).itemsize - added
+        self._error = max(self._error, encoding.error)
+        return stored
+
+    def _written(self, encoding: Encoding) -> Stored:
+        parts = {
+            name: self._written(part) if isinstance(part, Encoding) else self._file.message(part)
+            for name, part in encoding.parts.items()
+        }
+        return Stored(encoding.op, parts)
+
+
+def _identity(view: np.ndarray) -> Hashable:
+    """Equal for equal arrays that are tiny, or that are views of the same memory."""
+    return view.tobytes() if view.size < 64 else (view.ctypes.data, view.shape, view.strides)
