@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -14,6 +14,8 @@ from mlxbridge.msl import CannotLaunch, Target, choose_target, current_backend
 Arrays = tuple[mx.array, ...]
 Operands = Sequence[mx.array | None]
 Form = Callable[..., Arrays]
+
+_MAX_REPLAYS = 64  # sets of shapes per op; later ones run Python each time
 
 # Graph capture sets this. It is called as tracer(op, portable_form, operands) in place of the op.
 tracer: ContextVar[Callable[["Op", Form, Operands], Arrays] | None] = ContextVar("tracer", default=None)
@@ -47,6 +49,8 @@ class Op:
         batched: Positions of the operands whose first axis is a batch axis, as every output's is.
             `mx.vmap` over only these stays on the kernel.
         float32: Conversion must keep the op's arithmetic in float32, as a recurrent state needs.
+        replay: The launches depend on shapes, dtypes and static values alone, so on a GPU
+            `mx.compile` may repeat them without running Python. For ops that get small inputs.
     """
 
     name: str
@@ -55,6 +59,8 @@ class Op:
     backward: Callable[..., Operands] | None = None
     batched: Collection[int] = ()
     float32: bool = False
+    replay: bool = False
+    _replays: dict[Hashable, Form] = field(default_factory=dict, repr=False)
 
     def __call__(self, *operands: mx.array | None, **static: Hashable) -> Arrays:
         trace = tracer.get()
@@ -63,8 +69,19 @@ class Op:
         if self.kernel is None or current_backend() == "portable":
             _note(self.name, "portable")
             return self.portable(*operands, **static)
+        target = choose_target()
+        # A replay would not show in the log.
+        if self.replay and target in ("metal", "cuda") and _log.get() is None:
+            key = (*[x if x is None else x.shape for x in operands], *static.items())
+            if key not in self._replays and len(self._replays) < _MAX_REPLAYS:
+                self._replays[key] = mx.compile(lambda *arrays: self._run(target, arrays, static))
+            if key in self._replays:
+                return self._replays[key](*operands)
+        return self._run(target, operands, static)
+
+    def _run(self, target: Target, operands: Operands, static: dict[str, Hashable]) -> Arrays:
         present = tuple([i for i, x in enumerate(operands) if x is not None])
-        run = _bind(self, choose_target(), len(operands), present, **static)
+        run = _bind(self, target, len(operands), present, **static)
         return run(*operands) if len(present) == len(operands) else run(*[operands[i] for i in present])
 
 
@@ -145,13 +162,13 @@ def _transformable(
         arrays, axes = _as_tuple(inputs), _as_tuple(in_axes)
         mapped = {i: axis for i, axis in enumerate(axes) if axis is not None}
         if all(i in batched for i in mapped):
-            outputs = _fold_into_batch(run, arrays, mapped, batched)
+            outputs = _fold_into_batch(cast(Form, run), arrays, mapped, batched)
         else:
             form = mx.vmap(_restricted(portable, arrays, list(mapped)), in_axes=tuple(mapped.values()))
             outputs = tuple(form(*(arrays[i] for i in mapped)))
         return outputs, (0,) * len(outputs)
 
-    return run
+    return cast(Form, run)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

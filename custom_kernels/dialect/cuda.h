@@ -31,9 +31,9 @@ MSL_INLINE Place native_place() {
 }
 
 // Any other launch runs as a line of blocks. A partial threadgroup's spare threads must return.
-MSL_INLINE Place flattened_place(const unsigned* geometry) {
+MSL_INLINE Place flattened_place(Triple grid, Triple size) {
   Place place;
-  place.set_dispatch({geometry[0], geometry[1], geometry[2]}, {geometry[3], geometry[4], geometry[5]}, 32);
+  place.set_dispatch(grid, size, 32);
   place.set_group(blockIdx.x);
   place.set_thread(threadIdx.x);
   return place;
@@ -85,7 +85,30 @@ MSL_INLINE unsigned compare_and_swap(unsigned* word, unsigned expected, unsigned
 MSL_INLINE int count_bits(unsigned long long x) { return __popcll(x); }
 MSL_INLINE int leading_zeros(unsigned long long x) { return __clzll(x); }
 
-MSL_INLINE float fast_exp(float x) { return __expf(x); }
+MSL_INLINE unsigned short to_half(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+MSL_INLINE float from_half(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+MSL_INLINE unsigned short to_bfloat(float x) {
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+// As __expf, without the three instructions that keep denormal results.
+MSL_INLINE float fast_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+}
+
 MSL_INLINE float fast_log(float x) { return __logf(x); }
 MSL_INLINE float reciprocal_root(float x) { return rsqrtf(x); }
 

@@ -1,16 +1,6 @@
 // MSL's scalar types, their limits and type traits.
 #pragma once
 
-#undef INFINITY
-#undef NAN
-#undef MAXFLOAT
-#undef HUGE_VALF
-#undef FLT_MAX
-#undef FLT_MIN
-#undef FLT_EPSILON
-#undef INT_MAX
-#undef INT_MIN
-#undef UINT_MAX
 #define INFINITY __builtin_bit_cast(float, 0x7f800000u)
 #define NAN __builtin_bit_cast(float, 0x7fc00000u)
 #define MAXFLOAT 3.40282347e+38f
@@ -96,7 +86,7 @@ MSL_INLINE constexpr uint choose(bool condition, uint yes, uint no) { return no 
 struct HalfFormat {
   static MSL_INLINE constexpr ushort narrow(float value) {
 #ifdef __CUDA_ARCH__
-    if (!__builtin_is_constant_evaluated()) return __half_as_ushort(__float2half_rn(value));
+    if (!__builtin_is_constant_evaluated()) return to_half(value);
 #endif
     const uint bits = as_type<uint>(value), size = bits & 0x7fffffff;
     const uint normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
@@ -107,7 +97,7 @@ struct HalfFormat {
 
   static MSL_INLINE constexpr float widen(ushort bits) {
 #ifdef __CUDA_ARCH__
-    if (!__builtin_is_constant_evaluated()) return __half2float(__ushort_as_half(bits));
+    if (!__builtin_is_constant_evaluated()) return from_half(bits);
 #endif
     const uint size = bits & 0x7fff;
     const uint normal = (size << 13) + choose(size >= 0x7c00, 0x70000000, 0x38000000);
@@ -118,8 +108,8 @@ struct HalfFormat {
 
 struct BrainFormat {
   static MSL_INLINE constexpr ushort narrow(float value) {
-#ifdef __CUDA_ARCH__
-    if (!__builtin_is_constant_evaluated()) return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+#if __CUDA_ARCH__ >= 800
+    if (!__builtin_is_constant_evaluated()) return to_bfloat(value);
 #endif
     const uint bits = as_type<uint>(value);
     return ushort(choose((bits & 0x7fffffff) > 0x7f800000, 0x7fc0, (bits + 0x7fff + (bits >> 16 & 1)) >> 16));

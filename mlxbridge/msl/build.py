@@ -52,8 +52,8 @@ namespace msl {{
 MSL_INLINE void entry(void* const* arguments, const detail::Place& place) {{
   {generated.function}({", ".join(passed)});
 }}
-#else
-void entry() {{ (void){generated.function}; }}
+#elif {int("<" in generated.function)}
+template decltype({generated.function}) {generated.function};
 #endif
 }}
 """

@@ -2,14 +2,14 @@
 
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 
 import mlx.core as mx
 
 from mlxbridge.msl.build import Build, Size3
 from mlxbridge.msl.cuda import CudaBuild
-from mlxbridge.msl.generated import Definition, Template, TemplateValue, generate, kind_of
+from mlxbridge.msl.generated import Definition, Launcher, Template, TemplateValue, generate, kind_of
 from mlxbridge.msl.host import EmulatorBuild, OneLaneBuild
 from mlxbridge.msl.target import Target
 from mlxbridge.msl.toolchain import SOURCES, CannotLaunch
@@ -116,7 +116,7 @@ class Kernel:
 
 
 def _launch_on_metal(
-    native: Callable[..., list[mx.array]],
+    native: Launcher,
     template: list[tuple[str, TemplateValue]],
     output_dtypes: list[mx.Dtype],
     inputs: Sequence[mx.array],

@@ -1,4 +1,4 @@
-"""Built libraries on disk: private to the user, written atomically, checked before use, bounded."""
+"""Compiled kernels on disk: private to the user, written atomically, checked before use, bounded."""
 
 import atexit
 import hashlib
@@ -20,7 +20,7 @@ def digest(data: bytes) -> str:
 
 
 def folder() -> Path:
-    """Where libraries are kept. Code is loaded from it, so nobody else may be able to write there."""
+    """Where entries are kept. Code is loaded from it, so nobody else may be able to write there."""
     root = os.environ.get("MLXBRIDGE_CACHE") or Path(
         os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mlxbridge"
     )
@@ -46,27 +46,27 @@ def _folder_for_this_process() -> Path:
 
 
 def fetch(key: str, build: Callable[[Path], None]) -> Path:
-    """The library for `key`; `build(path)` writes it if there is no sound one.
+    """The entry for `key`; `build(path)` writes it if there is no sound one.
 
-    An entry is named KEY.CHECKSUM.so, because loading a truncated library can crash the process.
+    An entry is named KEY.CHECKSUM.bin, because loading a truncated library can crash the process.
     """
     home = folder()
-    for entry in home.glob(f"{key}.*.so"):
+    for entry in home.glob(f"{key}.*.bin"):
         with suppress(FileNotFoundError):
-            if entry.name == f"{key}.{digest(entry.read_bytes())}.so":
+            if entry.name == f"{key}.{digest(entry.read_bytes())}.bin":
                 entry.touch()
                 return entry
             entry.unlink()
     with tempfile.TemporaryDirectory(dir=home) as scratch:
-        built = Path(scratch, "kernel.so")
+        built = Path(scratch, "kernel.bin")
         build(built)
-        entry = built.replace(home / f"{key}.{digest(built.read_bytes())}.so")
+        entry = built.replace(home / f"{key}.{digest(built.read_bytes())}.bin")
     _drop_least_recently_used(home)
     return entry
 
 
 def _drop_least_recently_used(home: Path) -> None:
-    entries = list(home.glob("*.so"))
+    entries = list(home.glob("*.bin"))
     if len(entries) > MAX_ENTRIES:
         # Another process may be doing the same.
         with suppress(FileNotFoundError):

@@ -1,15 +1,16 @@
-"""Runs MSL on an NVIDIA GPU, through `mx.fast.cuda_kernel`."""
+"""Runs MSL on an NVIDIA GPU, as a node of MLX's graph."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cache
+from typing import cast
 
 import mlx.core as mx
 
-from mlxbridge.errors import KernelError
-from mlxbridge.msl import toolchain
 from mlxbridge.msl.build import Size3, buffer_parameters, count_groups, with_entry
-from mlxbridge.msl.generated import Generated
+from mlxbridge.msl.generated import Generated, Launcher
+from mlxbridge.msl.nvrtc import compile_cuda
+from mlxbridge.msl.toolchain import CannotLaunch
 from mlxbridge.msl.translate import translate
 
 _MAX_GROUPS_YZ = 65535
@@ -17,48 +18,22 @@ _MAX_BLOCK_Z = 64
 _MAX_THREADS = 2**31 - 1  # MLX takes the grid as 32-bit counts of threads
 
 
-def cuda_source(generated: Generated, *, converged: bool, flattened: bool, threads: int) -> tuple[str, str]:
-    """The header and body for `mx.fast.cuda_kernel`, whose arrays are named a0, a1 and so on."""
-    # MLX copies and hashes the source at every call, so the dialect is included, not pasted.
-    dialect = str(toolchain.DIALECT / "cuda.h")
-    if '"' in dialect or "\n" in dialect:
-        raise KernelError(f"CUDA cannot include a file whose path has a quote or line break: {dialect!r}")
-    header = f"""
-{"#define MSL_CONVERGED" if converged else ""}
-#include "{dialect}"
-{with_entry(generated, translate(generated).code)}
-#undef __global__
-#define __global__ __location__(global) __launch_bounds__({threads})
-"""
-    spelling = {"shape": "a{}_shape.data()", "strides": "a{}_strides.data()", "ndim": "&a{}_ndim"}
-    arguments = [
-        "(void*)" + spelling.get(p.role, "a{}").format(p.array) for p in buffer_parameters(generated)
-    ]
-    body = f"""
-void* const arguments[] = {{{", ".join(arguments)}}};
-const auto place = msl::detail::{"flattened_place(geometry)" if flattened else "native_place()"};
-if ({"place.index < place.extent.volume()" if flattened else "true"}) msl::entry(arguments, place);
-"""
-    return header, body
-
-
-@lru_cache(maxsize=256)
-def _geometry(grid: Size3, threadgroup: Size3) -> mx.array:
-    return mx.array([*grid, *threadgroup], mx.uint32)
-
-
 class CudaBuild:
-    """`converged` promises 1-D groups of whole SIMD groups, whose lanes reach SIMD functions together."""
+    """`converged` promises 1-D groups of whole SIMD groups, whose lanes reach SIMD functions together.
+
+    MLX passes the inputs, one array for each `_strides`, the outputs, and then integers: the shapes
+    that the kernel reads and, if CUDA's grid cannot express the launch, Metal's grid and group.
+    """
 
     def __init__(
         self, generated: Generated, output_dtypes: Sequence[mx.Dtype], converged: bool = False
     ) -> None:
         self.generated, self.output_dtypes, self.converged = generated, list(output_dtypes), converged
-        self.variants: dict[tuple[bool, int], Callable[..., list[mx.array]]] = {}
-        # NVRTC only runs once a result is evaluated, where its errors would not be KernelErrors.
-        if not converged and (compiler := toolchain.host_compiler()):
-            source = f'#include "one_lane.h"\n{with_entry(generated, translate(generated).code)}'
-            toolchain.check_syntax(compiler, source, generated)
+        self.name = f"msl_{generated.definition.name}"
+        parameters = buffer_parameters(generated)
+        self.measured = sorted({p.array for p in parameters if p.role in ("shape", "ndim")})
+        self.strided = [p.array for p in parameters if p.role == "strides"]
+        self.variants: dict[tuple[bool, int, tuple[int, ...]], bytes] = {}
 
     def __call__(
         self,
@@ -69,40 +44,78 @@ class CudaBuild:
         init_value: float | None,
     ) -> list[mx.array]:
         (gx, gy, gz), (tx, ty, tz) = grid, threadgroup
-        threads = tx * ty * tz
-        flattened = bool(gx % tx or gy % ty or gz % tz)
-        if flattened or tz > _MAX_BLOCK_Z or gy > _MAX_GROUPS_YZ * ty or gz > _MAX_GROUPS_YZ * tz:
+        threads, contiguous = tx * ty * tz, self.generated.definition.ensure_row_contiguous
+        shapes = [inputs[i].shape for i in self.measured]
+        integers = [size for shape in shapes for size in shape]
+        partial_groups = bool(gx % tx or gy % ty or gz % tz)
+        flattened = partial_groups or tz > _MAX_BLOCK_Z or max(gy // ty, gz // tz) > _MAX_GROUPS_YZ
+        if flattened:
             total = math.prod(count_groups(grid, threadgroup)) * threads
             if total > _MAX_THREADS:
-                raise toolchain.CannotLaunch(
-                    f"a grid of this shape is limited to {_MAX_THREADS} threads on CUDA"
-                )
-            flattened, inputs = True, [*inputs, _geometry(grid, threadgroup)]
+                raise CannotLaunch(f"a grid of this shape is limited to {_MAX_THREADS} threads on CUDA")
+            integers += (*grid, *threadgroup)
             grid, threadgroup = (total, 1, 1), (threads, 1, 1)
         # The bound keeps a large group's registers within what a multiprocessor has.
-        key = flattened, threads if self.converged else 256 if threads <= 256 else 1024
-        return (self.variants.get(key) or self._add_variant(*key))(
-            inputs=inputs,
-            output_shapes=output_shapes,
+        bound = threads if self.converged else 256 if threads <= 256 else 1024
+        key = flattened, bound, tuple(map(len, shapes))
+        if key not in self.variants:
+            self.variants[key] = compile_cuda(self.source(*key), self.generated)
+        return mx.fast.precompiled_cuda_kernel(
+            name=self.name,
+            compiled_source=self.variants[key],
+            inputs=[*inputs, *[_strides(inputs[i], contiguous) for i in self.strided]],
+            output_shapes=[tuple(shape) for shape in output_shapes],
             output_dtypes=self.output_dtypes,
+            scalars=integers,
             grid=grid,
             threadgroup=threadgroup,
             init_value=init_value,
+            ensure_row_contiguous=contiguous,
         )
 
-    def _add_variant(self, flattened: bool, threads: int) -> Callable[..., list[mx.array]]:
-        definition = self.generated.definition
-        header, body = cuda_source(
-            self.generated, converged=self.converged, flattened=flattened, threads=threads
-        )
-        count = len(definition.input_names)
-        kernel = mx.fast.cuda_kernel(
-            definition.name,
-            [f"a{i}" for i in range(count)] + ["geometry"] * flattened,
-            [f"a{count + i}" for i in range(len(self.output_dtypes))],
-            body,
-            header,
-            definition.ensure_row_contiguous,
-        )
-        self.variants[flattened, threads] = kernel
-        return kernel
+    def source(self, flattened: bool, bound: int, ranks: Sequence[int]) -> str:
+        first_output = len(self.generated.definition.input_names)
+        pointers = [
+            *(f"array{i}" for i in range(first_output)),
+            *(f"strides{i}" for i in self.strided),
+            *(f"array{first_output + i}" for i in range(len(self.output_dtypes))),
+        ]
+        integers, lines = [], []
+        for i, rank in zip(self.measured, ranks, strict=True):
+            sizes = [f"size{i}_{axis}" for axis in range(rank)]
+            integers += sizes
+            lines.append(f"int shape{i}[] = {{{', '.join(sizes)}}}, ndim{i}[] = {{{rank}}};")
+        geometry = ["gx", "gy", "gz", "tx", "ty", "tz"] * flattened
+        signature = [f"void* {name}" for name in pointers] + [f"int {name}" for name in integers]
+        signature += [f"unsigned {name}" for name in geometry]
+        arguments = [
+            f"{'array' if p.role in ('pointer', 'scalar') else p.role}{p.array}"
+            for p in buffer_parameters(self.generated)
+        ]
+        place = "flattened_place({gx, gy, gz}, {tx, ty, tz})" if flattened else "native_place()"
+        return f"""
+{"#define MSL_CONVERGED" if self.converged else ""}
+#include "cuda.h"
+{with_entry(self.generated, translate(self.generated).code)}
+extern "C" __global__ void __launch_bounds__({bound}) {self.name}({", ".join(signature)}) {{
+  {" ".join(lines)}
+  void* const arguments[] = {{{", ".join(arguments)}}};
+  const auto place = msl::detail::{place};
+  {"if (place.index >= place.extent.volume()) return;" if flattened else ""}
+  msl::entry(arguments, place);
+}}
+"""
+
+
+@cache
+def _stride_reader(row_contiguous: bool) -> Launcher:
+    source = "out[threadIdx.x] = x_strides[threadIdx.x];"
+    kernel = mx.fast.cuda_kernel("strides", ["x"], ["out"], source, ensure_row_contiguous=row_contiguous)
+    return cast(Launcher, kernel)
+
+
+def _strides(x: mx.array, row_contiguous: bool) -> mx.array:
+    """Strides are unknown until `x` is evaluated, and only a kernel that MLX compiles is told them."""
+    size = (x.ndim, 1, 1)
+    launch = _stride_reader(row_contiguous)
+    return launch(inputs=[x], output_shapes=[size], output_dtypes=[mx.int64], grid=size, threadgroup=size)[0]

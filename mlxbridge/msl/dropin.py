@@ -6,14 +6,22 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import lru_cache
 from operator import index
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import mlx.core as mx
 
 from mlxbridge.errors import KernelError
 from mlxbridge.msl.build import Build, Size3
 from mlxbridge.msl.cuda import CudaBuild
-from mlxbridge.msl.generated import Definition, InputKind, Template, TemplateValue, generate, kind_of
+from mlxbridge.msl.generated import (
+    Definition,
+    InputKind,
+    Launcher,
+    Template,
+    TemplateValue,
+    generate,
+    kind_of,
+)
 from mlxbridge.msl.host import EmulatorBuild, ScheduledBuild
 from mlxbridge.msl.target import Target, choose_target
 
@@ -30,7 +38,7 @@ _tracer: ContextVar[Tracer | None] = ContextVar("kernel tracer", default=None)
 
 @contextmanager
 def tracing_kernels(tracer: Tracer = lambda definition, call: definition.native()(**call)) -> Iterator[None]:
-    """In this thread, hand each kernel call to `tracer(definition, keyword_arguments)` instead of running it."""
+    """In this thread, a kernel call goes to `tracer(definition, keyword_arguments)` and does not run."""
     token = _tracer.set(tracer)
     try:
         yield
@@ -79,7 +87,7 @@ class MetalKernel:
                 return self._native(**call, verbose=verbose, stream=stream)
             self._check(output_shapes, threadgroup)
             # The types keep True and 1 apart, which are equal as keys.
-            typed = tuple((name, type(value), value) for name, value in template or ())
+            typed: Any = tuple((name, type(value), value) for name, value in template or ())
             text, build = self._build(target, tuple(map(kind_of, arrays)), tuple(output_dtypes), typed)
             if verbose:
                 print(f"Generated source code for `{self.definition.name}`:\n```\n{text}\n```")
@@ -116,7 +124,7 @@ class MetalKernel:
         generated = generate(self.definition, inputs, output_dtypes, template)
         return generated.text, _BUILDS[target](generated, output_dtypes)
 
-    def _without_derivatives(self, launch: Callable[..., list[mx.array]]) -> Callable[..., list[mx.array]]:
+    def _without_derivatives(self, launch: Launcher) -> Launcher:
         """MLX takes a result computed on the host for a constant, whose derivative would silently be zero."""
 
         def refuse(*_: object) -> NoReturn:
@@ -127,7 +135,7 @@ class MetalKernel:
         guarded = mx.custom_function(launch)
         guarded.vjp(refuse)
         guarded.jvp(refuse)
-        return guarded
+        return cast(Launcher, guarded)
 
 
 def _size3(values: Sequence[int], what: str, least: int) -> Size3:
@@ -159,7 +167,7 @@ def metal_kernel(
 def patch_metal_kernel() -> ExitStack:
     """Make `mx.fast.metal_kernel` this module's, and `mx.metal.is_available()` true, in every thread.
 
-    Libraries make their kernels on import, so call this first. Used as a context manager, it is undone on exit.
+    Libraries make their kernels on import, so call this first. As a context manager, it is undone on exit.
     """
     undo = ExitStack()
     for module, name, value in (

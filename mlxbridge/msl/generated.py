@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import mlx.core as mx
 
 from mlxbridge.errors import KernelError
 
+Launcher = Callable[..., list[mx.array]]
 TemplateValue = bool | int | mx.Dtype
 Template = tuple[tuple[str, TemplateValue], ...]
 # All that MLX's signature depends on: an input's dtype, and whether it is 0-d, small or large.
@@ -40,8 +41,8 @@ class Definition:
     atomic_outputs: bool = False
     compile_options: dict[str, str] | None = None
 
-    def native(self) -> Callable[..., list[mx.array]]:
-        return native_metal_kernel(**vars(self))
+    def native(self) -> Launcher:
+        return cast(Launcher, native_metal_kernel(**vars(self)))
 
 
 @dataclass(frozen=True)

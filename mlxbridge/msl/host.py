@@ -41,7 +41,9 @@ MSL_EXPORT int msl_run(msl::detail::Launch* launch) {
 }
 """
 _FIBER_ENTRY = """
-MSL_EXPORT void msl_thread(void* const* arguments, const msl::detail::Place* place) { msl::entry(arguments, *place); }
+MSL_EXPORT void msl_thread(void* const* arguments, const msl::detail::Place* place) {
+  msl::entry(arguments, *place);
+}
 """
 _GROUP_ENTRY = """
 MSL_EXPORT void msl_group(void* const* arguments, const msl::detail::Place* group) {
@@ -189,7 +191,8 @@ class EmulatorBuild(ScheduledBuild):
     def compile(self, source: str) -> ctypes.CDLL:
         if toolchain.address_space_checker() is None:
             warnings.warn("clang was not found, so the emulator does not check address spaces", stacklevel=1)
-        checked = f'#include "address_spaces.h"\n{with_entry(self.generated, translate(self.generated).code)}'
+        code = with_entry(self.generated, translate(self.generated, address_spaces=True).code)
+        checked = f'#include "address_spaces.h"\n{code}'
         return toolchain.load_library(source, _INSTRUMENTED, self.generated, checked_as=checked)
 
     def run(self, launch: _Launch, arguments: list[HostArray], workers: int) -> None:

@@ -4,7 +4,7 @@ import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -53,7 +53,7 @@ def _integers(kind: Any, values: Sequence[int]) -> HostArray:
     return HostArray(array, ctypes.addressof(array), ctypes.sizeof(array), ctypes.sizeof(kind))
 
 
-def _dense(x: mx.array) -> HostArray:
+def _dense(x: Any) -> HostArray:
     start = ctypes.addressof(ctypes.c_char.from_buffer(x)) if x.size else 0
     return HostArray(x, start, x.nbytes, x.itemsize)
 
@@ -76,7 +76,7 @@ def evaluate(inputs: Sequence[mx.array], row_contiguous: bool) -> list[HostArray
         ) from None
     arrays = []
     for x in inputs:
-        if not x.size or memoryview(x).c_contiguous:
+        if not x.size or memoryview(cast(Any, x)).c_contiguous:
             arrays.append(_dense(x))
         else:
             arrays.append(_dense(mx.contiguous(x, stream=mx.cpu)) if row_contiguous else _strided(x))

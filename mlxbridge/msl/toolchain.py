@@ -57,20 +57,20 @@ class Compiler:
             env={**os.environ, "LC_ALL": "C"},
         )
         if result.returncode:
-            raise _first_error(result.stderr, kernel)
+            raise first_error(result.stderr, kernel)
 
 
-def _first_error(log: str, kernel: Generated | None) -> KernelError:
+def first_error(log: str, kernel: Generated | None) -> KernelError:
     error = re.search(r"^(.*?)(?:fatal )?error: (.*)", log, re.MULTILINE)
     if kernel is None or error is None:
         return KernelError(f"the C++ compiler failed: {log.strip()[:2000]}")
     # An error inside a library template comes with the line of the kernel that used it.
     location = rf"^{KERNEL_FILE}:(\d+)"
     line = re.search(location, error[1]) or re.search(location + r":\d+: +(?!warning)", log, re.MULTILINE)
-    message = re.sub(r" [({]aka '.*?'[)}]|msl::(detail::|metal::)?|__private ", "", error[2])
+    message = re.sub(r" [({]aka '.*?'[)}]|msl::(detail::|metal::)?| ?__private| ?__restrict", "", error[2])
     for spelt, meant in _INTERNAL_NAMES.items():
         message = message.replace(spelt, meant)
-    if "bfloat" in message and re.search("convers|convert|operator=|'='", message):
+    if re.search("BrainFormat|bfloat", log) and re.search(r"convers|convert|operator=|['\"]=", message):
         message += " (Metal needs an explicit cast to bfloat)"
     return kernel.error(message, int(line[1]) if line else 0)
 
@@ -78,6 +78,8 @@ def _first_error(log: str, kernel: Generated | None) -> KernelError:
 _INTERNAL_NAMES = {
     "Short<BrainFormat>": "bfloat",
     "Short<HalfFormat>": "half",
+    "MSL_DEVICE": "device",
+    "MSL_THREADGROUP": "threadgroup",
     "__global": "constant",
     "__attribute__((address_space(101)))": "device",
     "__attribute__((address_space(103)))": "threadgroup",
@@ -121,10 +123,6 @@ def address_space_checker() -> Compiler | None:
 
 def check_address_spaces(clang: Compiler, source: str, kernel: Generated) -> None:
     clang.run(["-fsyntax-only", *_AS_OPENCL, "-"], source, kernel)
-
-
-def check_syntax(compiler: Compiler, source: str, kernel: Generated) -> None:
-    compiler.run(["-fsyntax-only", *_COMMON, "-x", "c++", "-"], source, kernel)
 
 
 @cache

@@ -10,7 +10,7 @@ from mlxbridge.msl.tokens import END_OF_MACRO, Tokens
 ADDRESS_SPACES = ("constant", "device", "thread", "threadgroup")
 
 _BUILT_IN_TYPE = re.compile(
-    r"(packed_)?(bool|u?char|u?short|u?int|u?long|half|bfloat|float)[234]?|(u?int\d+|b?float16)_t"
+    r"(packed_)?(bool|u?(char|short|int|long)|half|b?float)[234]?|(u?int\d+|b?float16)_t"
 )
 _SHORT_FLOAT = re.compile(r"(packed_)?(half|bfloat)[234]?|b?float16_t|[\d.]+(h|bf)")
 _FLOAT_LITERAL = re.compile(
@@ -28,8 +28,12 @@ class Translation:
     cooperative: bool  # threads share memory or wait for each other
 
 
-def translate(generated: Generated, *, fibers: bool = False) -> Translation:
-    """C++ for the kernel, line for line. `fibers` adds what the host's scheduler needs to follow SIMD lanes."""
+def translate(generated: Generated, *, fibers: bool = False, address_spaces: bool = False) -> Translation:
+    """C++ for the kernel, line for line.
+
+    `fibers` adds what the host's scheduler needs in order to follow SIMD lanes. `address_spaces` is for
+    the build that checks them, where they too keep the arms of a conditional from having one type.
+    """
     tokens = Tokens(_UNROLL.sub("#pragma unroll", _METAL_INCLUDE.sub("", generated.text)))
     _refuse_what_metal_lacks(tokens, generated)
     _rewrite_signature(tokens)
@@ -37,7 +41,9 @@ def translate(generated: Generated, *, fibers: bool = False) -> Translation:
     _rewrite_literals(tokens)
     _rewrite_swizzles(tokens)
     words = set(tokens.words())
-    if any(map(_SHORT_FLOAT.fullmatch, words | set(re.findall(r"\w+", generated.function)))):
+    if address_spaces or any(
+        map(_SHORT_FLOAT.fullmatch, words | set(re.findall(r"\w+", generated.function)))
+    ):
         _rewrite_conditionals(tokens)
     if fibers:
         mark_divergence(tokens)
@@ -139,7 +145,8 @@ def _rewrite_conditionals(tokens: Tokens) -> None:
     for i in reversed([i for i in tokens.find(("?",)) if i not in in_template]):
         colon = _past_arm(tokens, i + 1)
         end = _past_arm(tokens, colon + 1)
-        if tokens.word(colon) != ":" or end == colon + 1:
+        is_assigned_to = tokens.word(end) == ")" and _ASSIGNMENT.fullmatch(tokens.word(end + 1))
+        if tokens.word(colon) != ":" or end == colon + 1 or is_assigned_to:
             continue
         arms = [tokens.items[i + 1 : colon], tokens.items[colon + 1 : end]]
 

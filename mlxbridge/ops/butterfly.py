@@ -78,4 +78,4 @@ def _launch(target: Target, z: mx.array, *tables: mx.array, stage: int) -> tuple
     return (out,)
 
 
-_STAGE = Op("fft_butterfly_stage", _portable, _launch, batched=(0,))
+_STAGE = Op("fft_butterfly_stage", _portable, _launch, batched=(0,), replay=True)

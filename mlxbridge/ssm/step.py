@@ -107,10 +107,8 @@ def _launch(
 ) -> tuple[mx.array, mx.array]:
     shape, dtype = x.shape, x.dtype
     width = shape[-1]
-    if target == "cpu":
-        tile = 1 if limits else 256
-    else:
-        tile = 32 if limits or width <= 32 else 64
+    on_cpu, on_gpu = (1, 32) if limits else (256, 32 if width <= 32 else 64)
+    tile = on_cpu if target == "cpu" else on_gpu
     extras = (
         (d, dt_bias, _limits_array(limits)) if limits and d is not None and dt_bias is not None else (a, a, a)
     )
@@ -128,4 +126,4 @@ def _launch(
 
 # STEP(x, a, b, c, dt, state), or in mlx-lm's conventions (see the kernel)
 # STEP(x, A_log, b, c, dt, state, d, dt_bias, limits=(low, high)).
-STEP = Op("ssm_step", _portable, _launch, batched=(0, 2, 3, 4, 5), float32=True)
+STEP = Op("ssm_step", _portable, _launch, batched=(0, 2, 3, 4, 5), float32=True, replay=True)
