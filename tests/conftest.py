@@ -1,4 +1,6 @@
+import pytest
 from hypothesis import HealthCheck, settings
+from parity import KERNEL_PATHS, on_path
 
 settings.register_profile(
     "seeded",
@@ -9,3 +11,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(params=KERNEL_PATHS)
+def target(request):
+    """Runs a test once on each target that kernels have on this machine."""
+    with on_path(request.param):
+        yield request.param

@@ -23,6 +23,7 @@ import mlxbridge
 from mlxbridge.op import recording
 
 PATHS = ("portable", "cpu", "emulator", "cuda", "metal", "coreml")
+KERNEL_PATHS = ("cpu", "emulator", "cuda", "metal")
 ROUNDING = {mx.float16: 2e-3, mx.bfloat16: 1.6e-2}
 
 

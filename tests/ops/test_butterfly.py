@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from parity import Case, assert_close, on_path, parity
+from parity import KERNEL_PATHS, Case, assert_close, on_path, parity
 
 from mlxbridge.ops.butterfly import fft_butterfly_stage
 
-MLX_PATHS = ("portable", "cpu", "emulator", "cuda", "metal")
+MLX_PATHS = ("portable", *KERNEL_PATHS)
 
 
 def oracle(z, gate, rev, tw_re, tw_im, stage):

@@ -3,13 +3,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from parity import Case, assert_close, on_path, parity, wide
+from parity import KERNEL_PATHS, Case, assert_close, on_path, parity, wide
 
 from mlxbridge.msl import builtin
 from mlxbridge.op import recording
 from mlxbridge.ssm.step import STEP, ssm_step
-
-KERNEL_PATHS = ("cpu", "emulator", "cuda", "metal")
 
 
 def oracle(x, a, b, c, dt, state):
