@@ -4,7 +4,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from os import cpu_count
 from pathlib import Path
 from typing import Any
@@ -45,8 +45,16 @@ def latency(call: Callable[[], Any]) -> float:
 
 
 def throughput(call: Callable[[], Any], calls: int = 20) -> float:
-    """Milliseconds per call when `calls` are queued before one wait, as the layers of a model are."""
-    return measure(lambda: mx.eval([call() for _ in range(calls)])) / calls
+    """Milliseconds per call in a steady stream: each batch of `calls` is queued while the last one runs."""
+
+    batches = 8 if ON_GPU else 1
+
+    def stream() -> None:
+        for _ in range(batches):
+            mx.async_eval([call() for _ in range(calls)])
+        mx.synchronize()
+
+    return measure(stream) / (batches * calls)
 
 
 def peak_memory(call: Callable[[], Any]) -> float:
@@ -60,10 +68,20 @@ def peak_memory(call: Callable[[], Any]) -> float:
 
 @cache
 def copy_bandwidth() -> float:
-    """Gigabytes per second, read plus written, of a large copy on MLX's default device."""
-    x = mx.random.normal((1 << (28 if ON_GPU else 24),))
+    """Gigabytes per second, read plus written, of the fastest large copy: MLX's, NumPy's or CuPy's."""
+    x = mx.random.normal((1 << (28 if ON_GPU else 25),))
     mx.eval(x)
-    return 2 * x.nbytes / throughput(lambda: -x, calls=8) / 1e6
+    if not ON_GPU:
+        return 2 * x.nbytes / measure(partial(np.copyto, np.array(x), np.asarray(x))) / 1e6
+    times = [throughput(lambda: -x, calls=4)]
+    if mx.cuda.is_available():
+        import cupy
+
+        pair = cupy.random.random((2, x.size), "float32")
+        times.append(
+            measure(lambda: ([cupy.copyto(*pair) for _ in range(20)], pair.device.synchronize())) / 20
+        )
+    return 2 * x.nbytes / min(times) / 1e6
 
 
 def checked_error(result: Any, expected: Any, limit: float) -> float:
