@@ -127,12 +127,12 @@ def _traced(
 @contextmanager
 def _guarding_state(recorder: Recorder | None) -> Iterator[None]:
     """Refuse a function whose next call would differ from this one, and leave its modules as they were."""
-    watcher, key = ModuleWatcher(recorder), mx.random.state[0]  # type: ignore[attr-defined]
+    watcher, key = ModuleWatcher(recorder), mx.random.state[0]  # type: ignore[index]
     with watcher.watching():
         yield
     training = any(module.training for module in watcher.called.values())
     advice = "A module is in training mode: call .eval() on it. Otherwise " if training else "To convert it, "
-    if mx.random.state[0] is not key:  # type: ignore[attr-defined]
+    if mx.random.state[0] is not key:  # type: ignore[index]
         raise NotStatic(
             "The function draws random numbers, and a program would repeat one draw for ever. "
             f"{advice}pass the random values, or a key, as an input."

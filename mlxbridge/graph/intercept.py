@@ -99,7 +99,7 @@ def _host(name: str, trace: _Trace, real: Function, /, *args: Any, **kwargs: Any
     results = real(*args, **kwargs)
     like = [results] if isinstance(results, mx.array) else results
     kwargs.pop("stream", None)
-    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    given = dict[int | str, Any]([*enumerate(args), *kwargs.items()])
     arrays = {key: x for key, x in given.items() if isinstance(x, mx.array)}
     outputs = _opaque(list(arrays.values()), like)
     # A dtype argument only ever sets the result's dtype, which replay restores.

@@ -30,7 +30,7 @@ def call_of(node: Node, init_value: float | None) -> dict[str, Any]:
     template = _template(declared, instance) if instance else ()
     # MLX appends a word for each template argument and each array.
     suffix = (
-        r"(?:_+(?:[a-z]+\d+_t[sc]?|(?:float|bool)[sc]?|\w?\d+))"
+        r"(?:_+(?:[a-z]+\d+_t[sc]?|[a-z]+|\w?\d+))"
         + f"{{{len(template) + len(node.inputs) + len(node.outputs)}}}$"
     )
     return {

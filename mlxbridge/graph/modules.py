@@ -12,6 +12,9 @@ import mlx.nn as nn
 from mlxbridge.graph.exporter import same_arrays
 from mlxbridge.graph.recorder import Recorder, Scope, alias
 
+# The `__call__` of MLX's activation modules is a lambda.
+_METHODS = ("__call__", "<lambda>", "update")
+
 
 class ModuleWatcher:
     """Sees calls through Python's profiling hook, which belongs to one thread and changes no class.
@@ -47,10 +50,10 @@ class ModuleWatcher:
             if self._recorder and self._frames and frame is self._frames[-1]:
                 self._frames.pop()
                 self._recorder.leave(result)
-        elif event == "call" and frame.f_code.co_name in ("__call__", "update"):
-            arguments = dict(frame.f_locals)
-            module = arguments.pop(frame.f_code.co_varnames[0], None) if frame.f_code.co_argcount else None
-            if isinstance(module, nn.Module):
+        elif event == "call" and frame.f_code.co_name in _METHODS and frame.f_code.co_argcount:
+            code, arguments = frame.f_code, dict(frame.f_locals)
+            module = arguments.pop(code.co_varnames[0], None)
+            if isinstance(module, nn.Module) and (code.co_name != "<lambda>" or code is _call_code(module)):
                 self._on_method(module, frame, arguments)
 
     def _on_method(self, module: nn.Module, frame: FrameType, arguments: dict[str, Any]) -> None:
@@ -90,6 +93,10 @@ class ModuleWatcher:
                 # As after `self.total += x`, which changes the very array that the module held.
                 if not _evaluates(entries[key]) and _evaluates(before):
                     entries[key][...] = before
+
+
+def _call_code(module: nn.Module) -> object:
+    return getattr(type(module).__call__, "__code__", None)
 
 
 def _are_same(before: list[mx.array], now: list[mx.array]) -> bool:

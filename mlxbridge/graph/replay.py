@@ -58,7 +58,7 @@ def _block_masked_mm(a: mx.array, b: mx.array, *masks: mx.array, block_size: int
     return mx.block_masked_mm(a, b, block_size, **dict(zip(names, masks, strict=False)))  # type: ignore[arg-type]
 
 
-def _gather_qmm(x: mx.array, w: mx.array, *rest: mx.array, **layout: Any) -> mx.array:
+def _gather_qmm(x: mx.array, w: mx.array, *rest: Any, **layout: Any) -> mx.array:
     *tables, left, right = rest
     return mx.gather_qmm(x, w, *tables, lhs_indices=left, rhs_indices=right, **layout)  # type: ignore[misc]
 
@@ -66,7 +66,7 @@ def _gather_qmm(x: mx.array, w: mx.array, *rest: mx.array, **layout: Any) -> mx.
 def _attention(*arrays: mx.array, scale: float, causal: bool, has_sinks: bool, window_size: int) -> mx.array:
     q, k, v, *rest = arrays
     sinks = rest.pop() if has_sinks else None
-    mask: Any = "causal" if causal else (rest or [None])[0]
+    mask: Any = "causal" if causal else next(iter(rest), None)
     return mx.fast.scaled_dot_product_attention(
         q, k, v, scale=scale, mask=mask, sinks=sinks, window_size=window_size
     )

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlxbridge.graph.ir import Graph, Node, Value
 from mlxbridge.graph.primitives import dtype_name, dtype_named, frozen
-from mlxbridge.graph.replay import REPLAYABLE
+from mlxbridge.graph.replay import REPLAYABLE, run_node
 
 
 def shape_from(sizes: Any) -> tuple[int, ...]:
@@ -65,6 +65,9 @@ def from_json(entry: Any, arrays: dict[str, mx.array]) -> Graph:
         results = tuple(values[number] for number in node["outputs"])
         nodes.append(Node(node["op"], read(node["inputs"]), results, attrs, str(node["path"])))
         defined.update(results)
+        # MLX checks operands and attributes as it builds a lazy result. A kernel would run at once.
+        if node["op"] != "CustomKernel":
+            run_node(nodes[-1], [mx.zeros(x.shape, x.dtype, stream=mx.cpu) for x in nodes[-1].inputs])
     return Graph(inputs, nodes, list(read(entry["outputs"])))
 
 

@@ -1,0 +1,23 @@
+"""Converting, running, saving, loading and verifying programs."""
+
+from mlxbridge.runtime.bundle import check_destination
+from mlxbridge.runtime.compilation import compile
+from mlxbridge.runtime.conversion import convert, convert_functions
+from mlxbridge.runtime.function import Function
+from mlxbridge.runtime.program import Program, load
+from mlxbridge.runtime.report import Report
+from mlxbridge.runtime.signature import Example
+from mlxbridge.runtime.verification import verify
+
+__all__ = [
+    "Example",
+    "Function",
+    "Program",
+    "Report",
+    "check_destination",
+    "compile",
+    "convert",
+    "convert_functions",
+    "load",
+    "verify",
+]

@@ -1,0 +1,49 @@
+"""Replaces a folder in one step, so that a save which fails or is killed leaves the previous one whole."""
+
+import ctypes
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_AT_FDCWD = -100
+_SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A path at which to make the new folder, which takes the place of `target` if the block succeeds."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".mlxbridge-saving-", dir=target.parent) as scratch:
+        new = Path(scratch, target.name)
+        yield new
+        # A full disk may only show when the data is flushed.
+        for file in filter(Path.is_file, new.rglob("*")):
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
+        if not target.exists():
+            new.rename(target)
+        elif not _swapped(new, target):
+            _swap_in_two_steps(new, target)
+
+
+def _swapped(first: Path, second: Path) -> bool:
+    """Exchange two folders atomically, which Python has no call for. Some file systems cannot."""
+    libc = ctypes.CDLL(None)
+    if sys.platform == "darwin":
+        return bool(libc.renamex_np(bytes(first), bytes(second), _SWAP) == 0)
+    return (
+        hasattr(libc, "renameat2")
+        and libc.renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _SWAP) == 0
+    )
+
+
+def _swap_in_two_steps(new: Path, target: Path) -> None:
+    previous = target.rename(new.with_name(f"previous-{target.name}"))
+    try:
+        new.rename(target)
+    except BaseException:
+        previous.rename(target)
+        raise

@@ -1,0 +1,122 @@
+"""How a call's arguments become a program's flat inputs, and its flat outputs the function's result."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import Any
+
+import mlx.core as mx
+
+from mlxbridge.graph import Graph, trace
+from mlxbridge.graph.capture import NotStatic, run_guarded
+from mlxbridge.runtime import trees
+from mlxbridge.runtime.trees import Spec
+
+
+@dataclass(frozen=True)
+class Example:
+    """A function, and arguments like those that it will be called with.
+
+    `output_names` names the result's arrays, in order.
+    """
+
+    fn: Callable[..., Any]
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    output_names: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Layouts of the parameters, in the function's order, and of the result.
+
+    The first `positional` parameters may be given by position, and all by name.
+    """
+
+    parameters: dict[str, Any]
+    positional: int
+    result: Any = None
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[mx.array]:
+        """The call's arrays, or a TypeError or ValueError that says how it does not fit."""
+        given = dict(zip(self.parameters, args, strict=False))
+        if len(args) > self.positional or sorted([*given, *kwargs]) != sorted(self.parameters):
+            called = ", ".join(["_"] * len(args) + [f"{name}=" for name in kwargs])
+            raise TypeError(f"the program takes ({', '.join(self.parameters)}), not ({called})")
+        given.update(kwargs)
+        return [
+            x for name, layout in self.parameters.items() for x in trees.flatten(layout, given[name], name)
+        ]
+
+    def unflatten(self, outputs: Sequence[mx.array]) -> Any:
+        return trees.unflatten(self.result, iter(outputs))
+
+    def to_json(self) -> dict[str, Any]:
+        parameters = {name: trees.to_json(layout) for name, layout in self.parameters.items()}
+        return {"parameters": parameters, "positional": self.positional, "result": trees.to_json(self.result)}
+
+    @classmethod
+    def from_json(cls, entry: Any) -> "Signature":
+        parameters = {name: trees.from_json(layout) for name, layout in dict(entry["parameters"]).items()}
+        return cls(parameters, int(entry["positional"]), trees.from_json(entry["result"]))
+
+
+class Call:
+    """An example call, seen as a function from a list of arrays to a list of arrays."""
+
+    def __init__(self, example: Example) -> None:
+        if not callable(example.fn):
+            raise TypeError(f"expected a function or a module, not {type(example.fn).__name__}")
+        self._example = example
+        arguments, positional = _named_arguments(example)
+        self.signature = Signature(trees.layout_of(arguments), positional)
+        self.inputs = self.signature.flatten(example.args, example.kwargs)
+
+    def trace(self) -> Graph:
+        """The call's graph. From then on, `signature` describes the result too."""
+        return trace(self._flat, *self.inputs)
+
+    def run(self) -> list[mx.array]:
+        """The function's own results, evaluated."""
+        return run_guarded(self._flat, self.inputs)
+
+    def _flat(self, *inputs: mx.array) -> list[mx.array]:
+        arguments = trees.unflatten(self.signature.parameters, iter(inputs))
+        before = list(map(id, trees.leaves(arguments)))
+        args = list(arguments.values())[: len(self._example.args)]
+        result = self._example.fn(*args, **{name: arguments[name] for name in self._example.kwargs})
+        if list(map(id, trees.leaves(arguments))) != before:
+            raise NotStatic(
+                "The function changes a list or dict that it was given: return the new arrays instead."
+            )
+        layout = _renamed(trees.layout_of(result, "output"), self._example.output_names)
+        self.signature = replace(self.signature, result=layout)
+        return list(trees.flatten(layout, result, "the result"))
+
+
+def _named_arguments(example: Example) -> tuple[dict[str, Any], int]:
+    """The arguments by name, in the function's order, and how many of them can go by position."""
+    try:
+        declared = list(inspect.signature(example.fn).parameters.values())
+    except (TypeError, ValueError):
+        declared = []  # Built-in functions have no signature.
+    names = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"input_{i}" for i in range(len(names), len(example.args))]
+    given = dict(zip(names, example.args, strict=False))
+    if repeated := given.keys() & example.kwargs.keys():
+        raise TypeError(f"the argument {repeated.pop()!r} is given twice")
+    given.update(example.kwargs)
+    order = dict.fromkeys([*names, *(p.name for p in declared), *given])
+    positional = len(list(takewhile(given.__contains__, names)))
+    return {name: given[name] for name in order if name in given}, positional
+
+
+def _renamed(layout: Any, names: Sequence[str] | None) -> Any:
+    if names is None:
+        return layout
+    arrays = [leaf for leaf in trees.leaves(layout) if isinstance(leaf, Spec)]
+    if len(set(names)) != len(names) or len(names) != len(arrays):
+        raise ValueError(f"the function returns {len(arrays)} arrays, which cannot be named {list(names)}")
+    renamed = {spec: replace(spec, name=name) for spec, name in zip(arrays, names, strict=True)}
+    return trees.map_leaves(lambda _, leaf: renamed.get(leaf, leaf), layout)

@@ -1,0 +1,175 @@
+"""Nested arguments and results. A layout is a tree with each array replaced by its `Spec`."""
+
+import math
+import re
+from collections import namedtuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxbridge.errors import ConversionError
+from mlxbridge.graph.primitives import dtype_name, dtype_named
+from mlxbridge.graph.storage import shape_from
+
+_PLAIN = (type(None), bool, int, float, str)
+_ARRAYS = (mx.array, np.ndarray, np.generic)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An array's name, shape and dtype. Only another tool's package leaves the last two open, as None."""
+
+    name: str
+    shape: tuple[int, ...] | None
+    dtype: mx.Dtype | None
+
+    @property
+    def is_empty(self) -> bool:
+        return self.shape is not None and not math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return "array" if self.dtype is None else f"{dtype_name(self.dtype)}{list(self.shape or ())}"
+
+    def accept(self, given: Any) -> mx.array:
+        """`given` as the array that this describes. NumPy and Python numbers take on its dtype."""
+        if not isinstance(given, (*_ARRAYS, bool, int, float, complex)):
+            raise TypeError(f"{self.name} must be an array, {self}, not {type(given).__name__}")
+        array = given if isinstance(given, mx.array) else self._from_host(np.asarray(given))
+        if self.shape not in (None, tuple(array.shape)):
+            raise ValueError(f"{self.name} must have shape {self.shape}, not {tuple(array.shape)}")
+        if self.dtype is not None and array.dtype != self.dtype:
+            raise TypeError(f"{self.name} must be {dtype_name(self.dtype)}, not {dtype_name(array.dtype)}")
+        return array
+
+    def _from_host(self, host: np.ndarray) -> mx.array:
+        array = mx.array(host)
+        if self.dtype is None:
+            return array
+        if mx.issubdtype(self.dtype, mx.inexact) and (host.dtype.kind != "c" or self.dtype == mx.complex64):
+            return mx.array(host, self.dtype)
+        if host.dtype.kind in "iu" and np.array_equal(array.astype(self.dtype), host):
+            return array.astype(self.dtype)
+        return array
+
+
+def _children(tree: Any) -> list[tuple[Any, Any]] | None:
+    if type(tree) is dict:
+        return list(tree.items())
+    if isinstance(tree, list | tuple):
+        return list(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+    return None
+
+
+def _rebuilt(like: Any, items: list[Any]) -> Any:
+    if isinstance(like, dict):
+        return dict(zip(like, items, strict=True))
+    return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
+
+
+def map_leaves(fn: Callable[[str, Any], Any], tree: Any, name: str = "") -> Any:
+    """The tree of `fn(name, leaf)`, where a name is a path such as "cache_0_keys"."""
+    children = _children(tree)
+    if children is None:
+        return fn(name, tree)
+    return _rebuilt(tree, [map_leaves(fn, child, f"{name}_{key}".lstrip("_")) for key, child in children])
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(lambda _, leaf: found.append(leaf), tree)
+    return found
+
+
+def specs(layout: Any) -> list[Spec]:
+    """The arrays that hold data. Empty ones exist only in the layout."""
+    return [leaf for leaf in leaves(layout) if isinstance(leaf, Spec) and not leaf.is_empty]
+
+
+def layout_of(tree: Any, name: str = "") -> Any:
+    taken: set[str] = set()
+
+    def describe(path: str, leaf: Any) -> Any:
+        if isinstance(leaf, _ARRAYS):
+            array = leaf if isinstance(leaf, mx.array) else mx.array(np.asarray(leaf))  # type: ignore[arg-type]
+            return Spec(_fresh_identifier(path, taken), tuple(array.shape), array.dtype)
+        if not isinstance(leaf, _PLAIN):
+            raise ConversionError(
+                f"{path} is a {type(leaf).__name__}, but a program's arguments and results are arrays, "
+                "Python numbers, strings and None, in lists, tuples and dicts"
+            )
+        return leaf
+
+    return map_leaves(describe, tree, name)
+
+
+def _fresh_identifier(wish: str, taken: set[str]) -> str:
+    name = re.sub(r"\W|^(?=\d)", "_", wish, flags=re.ASCII)
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
+def flatten(layout: Any, tree: Any, name: str) -> Iterator[mx.array]:
+    """The arrays of `tree` that hold data, in the layout's order, if `tree` fits the layout."""
+    expected, given = _children(layout), _children(tree)
+    if isinstance(layout, Spec):
+        array = layout.accept(tree)
+        yield from () if layout.is_empty else (array,)
+    elif expected is None:
+        if type(tree) is not type(layout) or repr(tree) != repr(layout):
+            raise ValueError(
+                f"{name} was fixed at {layout!r} by conversion, and cannot be {tree!r}: "
+                "to vary a number, convert with it as an mx.array"
+            )
+    elif isinstance(layout, dict):
+        if not isinstance(tree, dict) or tree.keys() != layout.keys():
+            raise ValueError(f"{name} must be a dict with the keys {list(layout)}")
+        for key, child in expected:
+            yield from flatten(child, tree[key], f"{name}[{key!r}]")
+    else:
+        if given is None or isinstance(tree, dict) or len(given) != len(expected):
+            raise ValueError(f"{name} must be a list or tuple of {len(expected)}")
+        for (key, child), item in zip(expected, tree, strict=True):
+            yield from flatten(child, item, f"{name}[{key}]")
+
+
+def unflatten(layout: Any, arrays: Iterator[mx.array]) -> Any:
+    def fill(_: str, leaf: Any) -> Any:
+        if not isinstance(leaf, Spec):
+            return leaf
+        return mx.zeros(leaf.shape or (), leaf.dtype) if leaf.is_empty else next(arrays)
+
+    return map_leaves(fill, layout)
+
+
+def to_json(layout: Any) -> Any:
+    if isinstance(layout, Spec):
+        assert layout.shape is not None and layout.dtype is not None
+        return {"array": layout.name, "shape": list(layout.shape), "dtype": dtype_name(layout.dtype)}
+    children = _children(layout)
+    if children is None:
+        return layout
+    if isinstance(layout, dict):
+        return {"dict": [[to_json(key), to_json(child)] for key, child in children]}
+    items = [to_json(child) for _, child in children]
+    if hasattr(layout, "_fields"):
+        return {"tuple": items, "type": type(layout).__name__, "fields": list(layout._fields)}
+    return {"tuple": items} if isinstance(layout, tuple) else items
+
+
+def from_json(entry: Any) -> Any:
+    if isinstance(entry, list):
+        return list(map(from_json, entry))
+    if not isinstance(entry, dict):
+        return entry
+    if "array" in entry:
+        return Spec(str(entry["array"]), shape_from(entry["shape"]), dtype_named(entry["dtype"]))
+    if "dict" in entry:
+        return {from_json(key): from_json(child) for key, child in entry["dict"]}
+    items = tuple(map(from_json, entry["tuple"]))
+    # namedtuple refuses any name that is not a plain identifier.
+    return namedtuple(entry["type"], entry["fields"])(*items) if "fields" in entry else items

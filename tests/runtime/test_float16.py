@@ -1,0 +1,130 @@
+"""Float16 programs are right by default: by rule, by repair, or not at all."""
+
+import json
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from parity import assert_close, wide
+
+import mlxbridge
+from mlxbridge import ConversionError
+
+X = mx.random.normal((4, 32), key=mx.random.key(0))
+
+
+class Swelling(nn.Module):
+    """Its squares pass 65504 on inputs near 300."""
+
+    def __call__(self, x):
+        return mx.sqrt(mx.square(x).sum(-1, keepdims=True)) * mx.tanh(x)
+
+
+def model():
+    mx.random.seed(0)
+    return nn.Sequential(nn.Linear(32, 32), Swelling(), nn.Linear(32, 4))
+
+
+def test_ordinary_layers_are_all_float16():
+    layers = nn.Sequential(nn.Linear(32, 32), nn.RMSNorm(32), nn.TransformerEncoderLayer(32, 2)).eval()
+    program = mlxbridge.convert(lambda x: layers.layers[2](layers.layers[1](x), mask=None), X[None])
+    assert program.report.ok and program.report.kept_float32 == []
+
+
+def test_an_overflow_is_repaired_with_the_ops_that_overflow():
+    network = model()
+    program = mlxbridge.convert(network, 500 * X)
+    assert program.report.kept_float32 == [
+        "Square in layers.1",
+        "Reduce(sum) in layers.1",
+        "Sqrt in layers.1",
+    ]
+    assert_close(program(500 * X[::-1]), wide(network(500 * X[::-1])), 1e-2)
+
+
+def test_a_drift_is_repaired_with_the_ops_that_cancel():
+    def fn(x):
+        return mx.tanh(((x + 1000) - 1000) @ X.T / 8)
+
+    program = mlxbridge.convert(fn, X)
+    assert program.report.kept_float32 == ["Add", "Subtract"]
+    assert_close(program(-X), wide(fn(-X)), 1e-2)
+
+
+def test_verify_names_the_first_op_that_diverges(tmp_path):
+    network = model()
+    mlxbridge.convert(network, X).save(tmp_path / "m.mlpackage")
+    program = mlxbridge.load(tmp_path / "m.mlpackage")
+    assert mlxbridge.verify(program, network, -X)
+    report = mlxbridge.verify(program, network, 500 * X)
+    assert not report
+    assert (report.first_divergence.op, report.first_divergence.path) == ("Square", "layers.1")
+    assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["ok"] is False
+
+    network.layers[2].weight *= 2
+    assert "first op to diverge is Linear in layers.2" in str(mlxbridge.verify(program, network, X))
+
+
+def test_what_float32_cannot_repair_fails_and_names_the_op():
+    class Chaos(nn.Module):
+        def __call__(self, x):
+            return mx.sin(mx.exp(mx.tanh(x) + 20))
+
+    with pytest.raises(ConversionError, match=r"disagrees with MLX.*first op to diverge is Sin in layers\.1"):
+        mlxbridge.convert(nn.Sequential(nn.Linear(32, 32), Chaos()), X)
+
+
+def hand_written_norm(x):
+    return x * mx.rsqrt(x.square().mean(-1, keepdims=True) + 1e-6)
+
+
+def upcast_norm(x):
+    x = x.astype(mx.float32)
+    return (x / mx.linalg.norm(x, axis=-1, keepdims=True)).astype(mx.float16)
+
+
+def attention(x, keep):
+    heads = x.reshape(1, 1, 4, 32)
+    return mx.fast.scaled_dot_product_attention(heads, heads, heads, scale=0.1, mask=keep)
+
+
+POSITIONS = mx.array([1, 2, 3])
+UNSEEN = {
+    "large values in a norm": (hand_written_norm, [X], [3000 * X]),
+    "silence in a norm": (hand_written_norm, [X], [0 * X]),
+    "silence under a logarithm": (lambda x: mx.log(x.square() + 1e-10), [X + 9], [0 * X]),
+    "a division by a large constant": (lambda x: x / 1e9, [X], [X + 1]),
+    "a cast up in a float16 function": (upcast_norm, [X.astype(mx.float16)], [(900 * X).astype(mx.float16)]),
+    "late positions": (lambda i: mx.sin(i[:, None] * X[0]), [POSITIONS], [POSITIONS + 5000]),
+    "a fully masked row": (attention, [X, mx.ones((4, 4), mx.bool_)], [X, mx.tri(4, k=-1, dtype=mx.bool_)]),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_inputs_unlike_the_example(name):
+    fn, example, unseen = UNSEEN[name]
+    assert_close(mlxbridge.convert(fn, *example)(*unseen), wide(fn(*unseen)), 1e-2)
+
+
+def test_a_slowly_decaying_state_does_not_stick():
+    state = mx.zeros((2,))
+    step = mlxbridge.convert(lambda h: 0.999 * h + 0.001, state)
+    for _ in range(2000):
+        state = step(state)
+    np.testing.assert_allclose(state, 1 - 0.999**2000, atol=1e-3)
+
+
+def test_a_bfloat16_model_is_not_held_to_its_own_rounding():
+    network = nn.Sequential(*(nn.Linear(32, 32) for _ in range(12)))
+    network.set_dtype(mx.bfloat16)
+    report = mlxbridge.convert(network, X.astype(mx.bfloat16)).report
+    assert report.ok and report.kept_float32 == []
+
+
+def test_compression_reports_size_and_error():
+    layer = nn.Linear(256, 256)
+    x = mx.random.normal((2, 256))
+    plain, compressed = (mlxbridge.convert(layer, x, compression=c).report for c in (None, "int8"))
+    assert compressed.size < 0.6 * plain.size
+    assert plain.error < compressed.error < 0.03
