@@ -5,7 +5,7 @@ On a GPU, lanes that take different branches meet again where the branch ends. F
 
 import re
 
-from mlxbridge.msl.tokens import END_OF_MACRO, Tokens
+from mlxbridge.msl.tokens import Tokens
 
 SIMD_FUNCTION = re.compile(
     r"simdgroup_barrier|(simd|quad)_(sum|product|min|max|and|or|xor|any|all|ballot|is_first"
@@ -16,11 +16,11 @@ SIMD_FUNCTION = re.compile(
 def mark_divergence(tokens: Tokens) -> None:
     """Scope every branch, loop and function that holds a SIMD function or calls something that does."""
     names = set(filter(SIMD_FUNCTION.fullmatch, tokens.words()))
-    for name, start, stop in _definitions(tokens):
-        if names.intersection(tokens.words(start, stop)):
-            names.add(name)
-            if tokens.word(start) == "{":
-                tokens[start].after += " MSL_SCOPE;"
+    for body in tokens.bodies():
+        if names.intersection(tokens.words(body.start, body.stop)):
+            names.add(body.name)
+            if not body.is_macro:
+                tokens[body.start].after += " MSL_SCOPE;"
     ends_of_do = {tokens.past_statement(i + 1) for i in tokens.find(("do",))}
     for i in tokens.find(("if", "for", "while", "do", "switch")):
         word = tokens.word(i)
@@ -32,24 +32,6 @@ def mark_divergence(tokens: Tokens) -> None:
             tokens[i].before = "MSL_LOOP " + tokens[i].before
         if word in ("if", "for", "while"):
             _scope_condition(tokens, i)
-
-
-def _definitions(tokens: Tokens) -> list[tuple[str, int, int]]:
-    """(name, start, stop) of each macro's and function's body, in order."""
-    found = []
-    for i, token in enumerate(tokens.items):
-        if token.space.rstrip().endswith("define"):
-            found.append((token.word, i + 1, tokens.words().index(END_OF_MACRO, i)))
-        elif (
-            token.word.isidentifier()
-            and tokens.word(i + 1) == "("
-            and tokens.word(i - 1) not in (";", "{", "}")
-        ):
-            body = tokens.past(i + 1)
-            body += tokens.word(body) == "const"
-            if tokens.word(body) == "{" and token.word not in ("if", "constexpr", "for", "while", "switch"):
-                found.append((token.word, body, tokens.past(body)))
-    return found
 
 
 def _scope_condition(tokens: Tokens, i: int) -> None:

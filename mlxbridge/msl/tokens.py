@@ -36,6 +36,17 @@ class Token:
     after: str = ""
 
 
+@dataclass(frozen=True)
+class Body:
+    """A function or macro: its declaration begins at `head`, and its body is `start` to `stop`."""
+
+    name: str
+    head: int
+    start: int
+    stop: int
+    is_macro: bool
+
+
 class Tokens:
     def __init__(self, source: str) -> None:
         self.items: list[Token] = []
@@ -107,3 +118,41 @@ class Tokens:
             return self.seek(i, (";",)) + 1
         end = self.past_statement(self.past(self.seek(i, ("(",))))
         return self.past_statement(end + 1) if word == "if" and self.word(end) == "else" else end
+
+    def erase(self, start: int, stop: int) -> None:
+        """Leave nothing of these tokens, for the compiler or for later rewrites."""
+        for token in self.items[start:stop]:
+            token.word, token.text = ";", ""
+
+    def start_of_specifiers(self, i: int) -> int:
+        while self.word(i - 1).isidentifier() or self.word(i - 1) == "::":
+            i -= 1
+        return i
+
+    def end_of_specifiers(self, i: int) -> int:
+        return self.seek(i + 1, ("*", "&", "&&", "=", ";", ",", "(", "[", "{", ">", ":"))
+
+    def declares_variable(self, i: int) -> bool:
+        """Whether the address space at `i` is a variable's own, not that of what a pointer points to."""
+        end = self.end_of_specifiers(i)
+        return end > i + 1 and self.word(end) in ("=", ";", ",", "[", "{") and self.enclosing(i) != "("
+
+    def bodies(self) -> list[Body]:
+        """The functions, member functions and macros, in order. The last is the kernel."""
+        found, i, head, name = [], 0, 0, None
+        while i < len(self.items):
+            word = self.word(i)
+            if self[i].space.rstrip().endswith("define"):
+                stop = self.words().index(END_OF_MACRO, i)
+                found.append(Body(word, i, i + 1, stop, is_macro=True))
+                i = stop
+            elif word == "(" and self.word(i - 1) not in ("__attribute__", "alignas"):
+                name = name or self.word(i - 1)
+                i = self.past(i) - 1
+            elif word == "{" and name:
+                found.append(Body(name, head, i, self.past(i), is_macro=False))
+                i = self.past(i) - 1
+            if self.word(i) in (";", "{", "}", END_OF_MACRO):
+                head, name = i + 1, None
+            i += 1
+        return found

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 from mlxbridge.msl.divergence import SIMD_FUNCTION, mark_divergence
 from mlxbridge.msl.generated import Generated
+from mlxbridge.msl.language import check_language
 from mlxbridge.msl.tokens import END_OF_MACRO, Tokens
 
 ADDRESS_SPACES = ("constant", "device", "thread", "threadgroup")
 
-_BUILT_IN_TYPE = re.compile(
-    r"(packed_)?(bool|u?(char|short|int|long)|half|b?float)[234]?|(u?int\d+|b?float16)_t"
-)
 _SHORT_FLOAT = re.compile(r"(packed_)?(half|bfloat)[234]?|b?float16_t|[\d.]+(h|bf)")
 _FLOAT_LITERAL = re.compile(
     r"((?:\d+\.\d*|\.\d+|\d+(?=e))(?:e[+-]?\d+)?|0x[\da-f.]+p[+-]?\d+)(h|bf|)", re.IGNORECASE
@@ -35,7 +33,9 @@ def translate(generated: Generated, *, fibers: bool = False, address_spaces: boo
     the build that checks them, where they too keep the arms of a conditional from having one type.
     """
     tokens = Tokens(_UNROLL.sub("#pragma unroll", _METAL_INCLUDE.sub("", generated.text)))
-    _refuse_what_metal_lacks(tokens, generated)
+    check_language(tokens, generated)
+    if not address_spaces:
+        _drop_address_space_overloads(tokens)
     _rewrite_signature(tokens)
     shares_memory = _rewrite_address_spaces(tokens)
     _rewrite_literals(tokens)
@@ -51,37 +51,29 @@ def translate(generated: Generated, *, fibers: bool = False, address_spaces: boo
     return Translation(str(tokens), shares_memory or waits)
 
 
-def _refuse_what_metal_lacks(tokens: Tokens, generated: Generated) -> None:
-    in_kernel = False
-    for i, token in enumerate(tokens.items):
-        word = token.word
-        in_kernel |= word == "kernel"
-        if re.fullmatch("double[234]?", word) or word == tokens.word(i + 1) == "long":
-            raise generated.error(f"Metal has no {'long long' if word == 'long' else word}", token.line)
-        is_type = _BUILT_IN_TYPE.fullmatch(word) or (in_kernel and word in generated.type_names)
-        if is_type and tokens.word(i + 1) in ("*", "&"):
-            # Any other word among the specifiers is an address space, or may be a macro for one.
-            specifiers = set(tokens.words(_start_of_specifiers(tokens, i), i))
-            if specifiers <= {"const", "static", "inline", "unsigned", "volatile"}:
-                raise generated.error("a pointer or reference needs an address space in Metal", token.line)
-
-
-def _start_of_specifiers(tokens: Tokens, i: int) -> int:
-    while tokens.word(i - 1).isidentifier() or tokens.word(i - 1) == "::":
-        i -= 1
-    return i
+def _drop_address_space_overloads(tokens: Tokens) -> None:
+    """Where there are no address spaces, functions that differ in nothing else are the same function."""
+    seen = set()
+    for body in tokens.bodies():
+        if not body.is_macro:
+            words = tuple(
+                word for word in tokens.words(body.head, body.stop) if word not in (*ADDRESS_SPACES, "const")
+            )
+            if words in seen and tokens.enclosing(body.head) == "":
+                tokens.erase(body.head, body.stop)
+            seen.add(words)
 
 
 def _rewrite_signature(tokens: Tokens) -> None:
     """Drop Metal's attributes, and tell the compiler that buffers do not overlap."""
-    start = next(i for i in tokens.find(("kernel",)) if tokens.words(i - 2, i) == ["[", "["]) - 2
+    kernel = tokens.bodies()[-1]
+    start = tokens.words().index("[", kernel.head)
     tokens[start].before = "MSL_INLINE"
-    for i in range(start, tokens.seek(start, ("{",))):
+    for i in range(start, kernel.start):
         if tokens.words(i, i + 2) == ["[", "["]:
-            for token in tokens.items[i : tokens.past(i)]:
-                token.text = ""
+            tokens.erase(i, tokens.past(i))
         elif tokens.word(i) == "*":
-            is_input = tokens.word(_start_of_specifiers(tokens, i)) == "const"
+            is_input = tokens.word(tokens.start_of_specifiers(i)) == "const"
             tokens[i].after = " MSL_INPUT" if is_input else " MSL_OUTPUT"
 
 
@@ -90,14 +82,13 @@ def _rewrite_address_spaces(tokens: Tokens) -> bool:
     shares_memory = False
     for i in tokens.find(ADDRESS_SPACES):
         token = tokens[i]
-        end = tokens.seek(i + 1, ("*", "&", "&&", "=", ";", ",", "(", "[", "{", ">", ":"))
-        is_variable = tokens.word(end) in ("=", ";", ",", "[", "{") and tokens.enclosing(i) != "("
+        end = tokens.end_of_specifiers(i)
         if end == i + 1 and tokens.word(end) in ("{", ":", ";"):
             token.text = ""  # qualifies a member function
-        elif token.word == "threadgroup" and is_variable:
+        elif token.word == "threadgroup" and tokens.declares_variable(i):
             _declare_threadgroup_variables(tokens, i)
             shares_memory = True
-        elif token.word == "constant" and "const" not in tokens.words(_start_of_specifiers(tokens, i), end):
+        elif token.word == "constant" and "const" not in tokens.words(tokens.start_of_specifiers(i), end):
             token.text = "const MSL_CONSTANT"
         else:
             token.text = f"MSL_{token.word.upper()}"
@@ -107,16 +98,15 @@ def _rewrite_address_spaces(tokens: Tokens) -> bool:
 def _declare_threadgroup_variables(tokens: Tokens, i: int) -> None:
     """`threadgroup T a[4], b;` names its types with a typedef, and leaves the storage to the target."""
     tokens[i].text = "typedef"
-    end = tokens.seek(i, (";",))
-    for at in range(max(i - 4, 0), end):
-        if tokens.word(at) == "alignas":
-            for token in tokens.items[at : tokens.past(at + 1)]:
-                token.text = ""
+    start, end = max(i - 4, 0), tokens.seek(i, (";",))
     while i < end:
         name = tokens[tokens.seek(i, ("[", ",", ";")) - 1]
         name.text = f"msl_type_of_{name.word}"
         tokens[end].after += f" MSL_THREADGROUP_VARIABLE({name.word}, {name.text});"
         i = tokens.seek(i, (",", ";")) + 1
+    for at in range(start, end):
+        if tokens.word(at) == "alignas":
+            tokens.erase(at, tokens.past(at + 1))
 
 
 def _rewrite_literals(tokens: Tokens) -> None:

@@ -70,6 +70,17 @@ def test_the_same_pointer_is_fine_from_eight_elements():
             "source line 2.*explicit cast to bfloat",
         ),
         "no address space": ("float v = 0; float* p = &v;", {}, "needs an address space"),
+        "global": ("", {"header": "\nconstexpr int N = 4;\n"}, "header line 2.*must be `constant`"),
+        "static member": (
+            "",
+            {"header": "struct S { static constexpr int N = 4; };\n"},
+            "must be `constant`",
+        ),
+        "threadgroup in a helper": (
+            "",
+            {"header": "void f() { threadgroup float s[4]; }\n"},
+            "own body only",
+        ),
         "mixed types": ("\nout[i] = min(i, 3);", {}, "source line 2.*ambiguous call in Metal"),
         "write to an input": ("x[0] = 1;", {"x": LARGE}, "read-only|modifiable"),
         "variable length array": (

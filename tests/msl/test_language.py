@@ -193,3 +193,34 @@ def test_atomic_outputs(target):
         while (i < 99 && !atomic_compare_exchange_weak_explicit(
             out + 2, &seen, seen + 2, memory_order_relaxed, memory_order_relaxed)) {}"""
     assert run(source, 3, mx.int32, call={"init_value": 0}, **arguments).tolist() == [6, 127, 198]
+
+
+def test_helpers_as_headers_really_write_them(target):
+    header = """
+        #define TWICE(x) (2 * (x))
+        template <typename T> T first(const device T* p) { return p[0]; }
+        template <typename T> T first(constant T* p) { return p[0]; }
+        namespace tools {
+        struct Counter {
+            static constant constexpr int STEP = 3;
+            const int limit = 9;
+            int count;
+            Counter(int start) thread : count(start) {}
+            int lanes() const thread { if (count % 2) return simd_sum(1); return 0; }
+        };
+        }
+        inline void fill(threadgroup float values[32], uint i) { values[i] = i; }
+    """.rstrip(" ")
+    prelude = """
+        alignas(16) threadgroup float values[32];
+        fill(values, i);
+        simdgroup_barrier(mem_flags::mem_threadgroup);
+        float a = 0, b = 0;
+        (i < 4 ? a : b) = 1;
+        const tools::Counter counter(i);"""
+    table = {
+        "TWICE(first(xs)) + first(small)": 2 * X[0] + Y[0],
+        "counter.lanes() + simd_sum(100) + tools::Counter::STEP + counter.limit": 16 * (LANE % 2) + 3212,
+        "values[31 - i] + a": 31 - LANE + (LANE < 4),
+    }
+    check(table, prelude=prelude, header=header, xs=X, small=Y[:3])
