@@ -99,15 +99,16 @@ def _language_model(
     options: Namespace, target: Path, settings: dict[str, Any], stage: Callable[[str], None]
 ) -> tuple["Program", Path | None]:
     from mlxbridge.lm.export import convert_cached, convert_logits
-    from mlxbridge.lm.loading import load_model
+    from mlxbridge.lm.loading import load_model, model_folder
     from mlxbridge.lm.tokenizer_files import check_tokenizer_destination, save_tokenizer
 
     if options.inputs:
         raise ValueError("--inputs is for functions: give a language model --seq-len or --context")
     if not options.seq_len:
         check_tokenizer_destination(target)
+    folder = model_folder(options.source, options.trust_remote_code)
     stage("Loading")
-    model = load_model(options.source, trust_remote_code=options.trust_remote_code)
+    model = load_model(folder, trust_remote_code=options.trust_remote_code)
     if options.seq_len:
         program = convert_logits(model, options.seq_len, **settings)
     else:

@@ -47,15 +47,19 @@ def _spinners() -> Iterator[Callable[[str], None]]:
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(finished_text="✓"), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, TimeElapsedColumn(), console=Console(file=sys.stderr)) as display:
+    display = Progress(*columns, TimeElapsedColumn(), console=Console(file=sys.stderr))
 
-        def finish() -> None:
-            for task in display.task_ids:
-                display.update(task, completed=1)
+    def finish() -> None:
+        for task in display.task_ids:
+            display.update(task, completed=1)
 
-        def begin(stage: str) -> None:
-            finish()
-            display.add_task(stage, total=1)
+    def begin(stage: str) -> None:
+        finish()
+        display.add_task(stage, total=1)
+        display.start()  # not sooner, as a download draws a bar of its own
 
+    try:
         yield begin
         finish()
+    finally:
+        display.stop()

@@ -39,7 +39,6 @@ def run(options: Namespace) -> int:
     from mlxbridge.runtime import load
 
     with progress() as stage:
-        stage("Loading")
         program = load(options.package, allow_kernels=options.trust_remote_code)
         findings = (_function if is_function(options.source) else _language_model)(program, options, stage)
     ok = all(facts["ok"] for facts, _ in findings.values())
@@ -82,7 +81,7 @@ def _language_model(program: "Program", options: Namespace, stage: Callable[[str
         findings[name] = (
             facts | {"error": found.error if math.isfinite(found.error) else None},
             f"Run by {RUNNERS[runner]}, {found.same} of {found.tokens} top-1 tokens are MLX's: "
-            f"{found.share:.1%}, which {'meets' if ok else 'is below'} the required {options.min_agreement:g}%. "
+            f"{found.share:.1%}, {'meeting' if ok else 'below'} the required {options.min_agreement:g}%. "
             f"The logits are off by at most {found.error:.2g} of their peak.",
         )
     return findings

@@ -12,6 +12,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxbridge.errors import MLXBridgeError
+from mlxbridge.lm.blas import use_numpy_blas
 
 TOKENIZER_FILES = ("*.json", "*.txt", "*.jinja", "*.tiktoken", "tokenizer.model", "tiktoken.model")
 CODE_FILES = ("*.py",)
@@ -86,7 +87,7 @@ class LanguageModel:
 
 def load_model(source: str | Path, *, trust_remote_code: bool = False) -> LanguageModel:
     """Load a folder, or download a Hugging Face id. The model's own code runs only if it is trusted."""
-    utils, folder = mlx_lm_module("utils"), _folder(str(source), trust_remote_code)
+    utils, folder = mlx_lm_module("utils"), model_folder(str(source), trust_remote_code)
     if not (folder / "config.json").is_file():
         raise MLXBridgeError(f"{source} is not an mlx-lm model: it has no config.json")
     try:
@@ -96,6 +97,7 @@ def load_model(source: str | Path, *, trust_remote_code: bool = False) -> Langua
     except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise MLXBridgeError(f"mlx-lm cannot load {source}: {error}") from error
     model.set_dtype(mx.float32)
+    use_numpy_blas(model)
     return LanguageModel(model, config, folder, trust_remote_code)
 
 
@@ -105,16 +107,22 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     return utils.load_tokenizer(folder, {"trust_remote_code": trust_remote_code}, eos_token_ids=ends)
 
 
-def _folder(source: str, with_code: bool) -> Path:
+def model_folder(source: str, with_code: bool) -> Path:
+    """`source` if it exists; otherwise it is a Hugging Face id, to download or find in the cache."""
     if (path := Path(source).expanduser()).exists():
         return path
     if source.count("/") > 1 or source.startswith((".", "/", "~")):
         raise MLXBridgeError(f"{source} does not exist")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class WhenSlow(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 1, "leave": False})
 
     wanted = ["model*.safetensors", *TOKENIZER_FILES, *(CODE_FILES if with_code else ())]
     try:
-        return Path(snapshot_download(source, allow_patterns=wanted))
+        return Path(snapshot_download(source, allow_patterns=wanted, tqdm_class=WhenSlow))
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise MLXBridgeError(
