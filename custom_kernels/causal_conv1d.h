@@ -3,7 +3,8 @@
 template <int WIDTH, int TAPS>
 struct CausalFilter {
   Pack<WIDTH> taps[TAPS], offset;
-  // The state followed by the input is one sequence; both strips start at its index `first`.
+  // The state followed by the input is one sequence; both strips start at its index `first`, and
+  // each reads zero where the other has the entry.
   Strip<WIDTH> past, present;
 
   template <typename Weight, typename Bias>
@@ -18,7 +19,7 @@ struct CausalFilter {
 
   template <typename State, typename Input>
   Pack<WIDTH> read(State state, Input x, int t) const thread {
-    return past.first + t < TAPS - 1 ? past.read(state, t) : present.read(x, t);
+    return past.read(state, t) + present.read(x, t);
   }
 
   Pack<WIDTH> apply(thread const Pack<WIDTH>* window) const thread {

@@ -4,7 +4,7 @@
 
 using Channels = Pack<WIDTH>;
 const uint3 id = threadgroup_position_in_grid;
-const int length = x_shape[1], channels = x_shape[2], first = id.y * STEPS;
+const int length = x_shape[1], channels = D ? D : x_shape[2], first = id.y * STEPS;
 const int channel = (id.x * THREADS + thread_index_in_threadgroup) * WIDTH;
 const CausalFilter<WIDTH, TAPS> causal(weight, bias, id.z, first, length, channel, channels);
 

@@ -2,7 +2,7 @@
 #include "linear_scan.h"
 // Scans the middle axis of b [outer, length, inner]; a may have size 1 in the first two. A group takes
 // `span` steps of its columns, RUN steps a thread at a time, starting from `initial` or from the `ends`
-// of the span before. Groups: (block of columns, span, outer).
+// of the span before. Groups: (ACROSS columns, counted through all of outer; span).
 //
 // SUMMARY: only reduce each span to one step, written to `extra` (a) and `h` (b).
 // ADJOINT: the gradient's scan, which starts from zero and takes each factor conjugated and one step
@@ -14,13 +14,14 @@ threadgroup float shared[2 * WIDTH * ACROSS * THREADS / LANES];
 const uint3 id = threadgroup_position_in_grid;
 const uint worker = thread_index_in_threadgroup;
 const int length = b_shape[1], inner = b_shape[2], spans = (length - 1) / span + 1;
-const int column = (id.x * ACROSS + worker % ACROSS) * WIDTH, width = inner - column;
+const uint packs = (inner + WIDTH - 1) / WIDTH, pack = id.x * ACROSS + worker % ACROSS;
+const int row = pack / packs, column = pack % packs * WIDTH, width = row < b_shape[0] ? inner - column : 0;
 const int begin = id.y * span, count = min(span, length - begin), origin = REVERSE ? length - 1 - begin : begin;
 const long stride = REVERSE ? -inner : inner, a_stride = a_shape[1] > 1 ? stride : 0;
-const size_t start = (size_t(id.z) * length + origin) * inner + column;
-const size_t own_span = (size_t(id.z) * spans + id.y) * inner + column;
-const auto factors = a + (size_t(a_shape[0] > 1 ? id.z : 0) * a_shape[1] + (a_shape[1] > 1 ? origin : 0)) * inner + column;
-const auto given = initial + size_t(id.z) * inner + column;
+const size_t start = (size_t(row) * length + origin) * inner + column;
+const size_t own_span = (size_t(row) * spans + id.y) * inner + column;
+const auto factors = a + (size_t(a_shape[0] > 1 ? row : 0) * a_shape[1] + (a_shape[1] > 1 ? origin : 0)) * inner + column;
+const auto given = initial + size_t(row) * inner + column;
 
 // Everything so far, as one step from the start of the span.
 Step carry = Step::identity();

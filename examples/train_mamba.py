@@ -35,7 +35,7 @@ class Block(nn.Module):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small Mamba-2 on a recall task.")
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=75)
     steps = parser.parse_args().steps
 
     world = mx.distributed.init()

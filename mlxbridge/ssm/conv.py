@@ -88,6 +88,7 @@ def _launch(
             groups=(channel_blocks(target, x.shape[2]), runs, x.shape[0]),
             threads=THREADS,
             template={"WIDTH": pack_width(target), "STEPS": _STEPS, "TAPS": weight.shape[1], "SILU": silu},
+            sizes={"D": x.shape[2]},
         )
     )
 
@@ -106,4 +107,4 @@ def _backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arr
     return dx, dstate, dfilter[:taps].T.reshape(weight.shape), dfilter[taps]
 
 
-CAUSAL_CONV1D = Op("causal_conv1d", _portable, _forward, _backward, batched=(0, 1))
+CAUSAL_CONV1D = Op("causal_conv1d", _portable, _forward, _backward, batched=(0, 1), replay=True)

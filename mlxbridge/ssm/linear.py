@@ -17,9 +17,10 @@ _KERNEL = Kernel(
 )
 
 _THREADS = 256
-_RUN = 8
-# With fewer groups than this a GPU is part idle, so time is cut into spans as well.
+# With fewer groups than this, a large GPU is part idle.
 _ENOUGH_GROUPS = 256
+# Tiles that a group gets through in the time that two more launches take.
+_LONG_WALK = 32
 _LARGEST = 3e38
 
 
@@ -111,14 +112,9 @@ def run_kernel(
     operands = [a, b, initial, b if states is None else states]
     a, b, initial, states = (x.view(mx.float32) if is_complex else x for x in operands)
     outer, length, inner = b.shape
-    width, across, run, tile = _layout(target, inner, is_complex)
-    blocks = ceil_div(inner, width * across)
-    wanted = (
-        1
-        if target == "cpu" or 2 * outer * blocks > _ENOUGH_GROUPS
-        else 4 * _ENOUGH_GROUPS // (outer * blocks)
-    )
-    span = tile * max(4, ceil_div(length, wanted * tile))
+    width, across, run = _layout(target, *b.shape, parts=2 if is_complex else 1)
+    blocks = ceil_div(outer * ceil_div(inner, width), across)
+    span = length if target == "cpu" else _span(length, _THREADS // across * run, blocks)
     spans = ceil_div(length, span)
     template = {"WIDTH": width, "ACROSS": across, "RUN": run, "COMPLEX": is_complex}
     template |= {"REVERSE": reverse, "ADJOINT": adjoint}
@@ -126,9 +122,9 @@ def run_kernel(
     def launch(ends: mx.array, outputs: Sequence[Output], summary: bool) -> Arrays:
         found = _KERNEL(
             target,
-            [a, b, initial, ends, states, min(span, length)],
+            [a, b, initial, ends, states, span],
             outputs,
-            groups=(blocks, spans, outer),
+            groups=(blocks, spans, 1),
             threads=_THREADS,
             template={**template, "SUMMARY": summary},
         )
@@ -142,13 +138,22 @@ def run_kernel(
     return launch(ends, [(b.shape, b.dtype), extra], summary=False)[: 1 + adjoint]
 
 
-def _layout(target: Target, inner: int, is_complex: bool) -> tuple[int, int, int, int]:
-    """Floats per thread, threads across the columns, steps per thread, and steps per group."""
-    parts = 2 if is_complex else 1
+def _layout(target: Target, outer: int, length: int, inner: int, parts: int) -> tuple[int, int, int]:
+    """Floats per thread, threads across the columns, and steps per thread."""
     if target == "cpu":
-        return (parts if inner == parts else 8 if inner < 32 else 32), 1, 1, 1
-    across = 1 if inner == parts else 4 if inner < 16 * parts else 32
-    return parts, across, _RUN, _THREADS // across * _RUN
+        return (parts if inner == parts else 8 if inner < 32 else 32), 1, 1
+    columns = outer * inner // parts
+    # Where memory runs along time, long runs would scatter the writes of neighbouring threads.
+    if inner < 8 or columns < 8:
+        return parts, 1 if length > 256 or columns < 8 else 8 if length > 16 else 32, 2
+    return parts, 32 if length <= 128 or columns >= 32 * _ENOUGH_GROUPS else 8, 8
+
+
+def _span(length: int, tile: int, blocks: int) -> int:
+    """Steps per group. Cutting time up costs a second pass, so it is kept for long walks by few groups."""
+    if length <= _LONG_WALK * tile or 2 * blocks > _ENOUGH_GROUPS:
+        return length
+    return tile * ceil_div(length, tile * (4 * _ENOUGH_GROUPS // blocks))
 
 
 def _backward(
@@ -163,4 +168,4 @@ def _backward(
     return da, db, mx.conj(a[:, first].astype(initial.dtype)) * db[:, first]
 
 
-LINEAR_SCAN = Op("linear_scan", _portable, run_kernel, _backward, float32=True)
+LINEAR_SCAN = Op("linear_scan", _portable, run_kernel, _backward, float32=True, replay=True)

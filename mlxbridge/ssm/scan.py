@@ -133,4 +133,12 @@ def _portable(
     return y.astype(x.dtype), last.swapaxes(-1, -2) if swapped else last
 
 
-SCAN = Op("ssm_scan", _portable, scan_kernels.forward, scan_kernels.backward, batched=range(5), float32=True)
+SCAN = Op(
+    "ssm_scan",
+    _portable,
+    scan_kernels.forward,
+    scan_kernels.backward,
+    batched=range(5),
+    float32=True,
+    replay=True,
+)

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays
 from mlxbridge.ops.sums import long_sum
-from mlxbridge.ssm.geometry import Output, ceil_div
+from mlxbridge.ssm.geometry import THREADS, Output, ceil_div
 
 _SCORES = Kernel("ssm_scores", inputs=("b", "c"), outputs=("scores",))
 _STATES = Kernel("ssm_states", inputs=("keys", "values", "dt", "a", "initial"), outputs=("starts", "last"))
@@ -28,7 +28,6 @@ _QUERIES_GRAD = Kernel(
 _CHUNK = 128
 _TILE = 64
 _TRIANGLE = 3
-_THREADS = 128
 _TEAM_HEADS = 8
 _UNUSED = ((1,), mx.float32)
 
@@ -194,7 +193,8 @@ class _Launcher:
                 inputs,
                 outputs,
                 groups=(*groups, self.batch),
-                threads=_THREADS,
+                # The states are carried by few groups, each of which should then be quick.
+                threads=2 * THREADS if kernel is _STATES else THREADS,
                 template=flags,
                 sizes=sizes,
             )

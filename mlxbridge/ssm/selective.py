@@ -163,4 +163,6 @@ def _backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arr
     return dx, ddt, db, dc, dstate, long_sum(da, 0).T, long_sum(dd, 0)
 
 
-SELECTIVE_SCAN = Op("selective_scan", _portable, _forward, _backward, batched=range(5), float32=True)
+SELECTIVE_SCAN = Op(
+    "selective_scan", _portable, _forward, _backward, batched=range(5), float32=True, replay=True
+)

@@ -130,15 +130,15 @@ def test_gradient_of_a_fast_decay_is_not_lost_in_rounding(path):
 
 
 @pytest.mark.parametrize("path", [*NATIVE, "emulator"])
-@pytest.mark.parametrize("reverse", [False, True])
-def test_one_long_linear_scan_and_its_gradient(path, reverse):
-    a, b, weights = reference.normal(*[20_011] * 3)
+@pytest.mark.parametrize(("shape", "reverse"), [(20_011, True), ((8300, 8), False)])
+def test_a_long_linear_scan_and_its_gradient(path, shape, reverse):
+    a, b, weights = reference.normal(*[shape] * 3)
     a = 1 - np.abs(a) / 1000
     a32, b32, weights32 = to_mlx((a, b, weights))
-    h = reference.linear_scan(wide(a32), b, 3.0, reverse=reverse)
-    db = reference.linear_scan(np.roll(wide(a32), 1 if reverse else -1), weights, reverse=not reverse)
+    h = reference.linear_scan(wide(a32), b, 3.0, 0, reverse)
+    db = reference.linear_scan(np.roll(wide(a32), 1 if reverse else -1, 0), weights, 0, 0, not reverse)
     with on_path(path):
-        found = mx.vjp(lambda b: ssm.linear_scan(a32, b, 3.0, reverse=reverse), [b32], [weights32])
+        found = mx.vjp(lambda b: ssm.linear_scan(a32, b, 3.0, 0, reverse), [b32], [weights32])
         assert_all_close(found[0] + found[1], (h, db))
 
 

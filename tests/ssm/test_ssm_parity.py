@@ -63,6 +63,7 @@ CASES = [
     linear("channels last", (2, 300, 37), (2, 300, 37), 1),
     linear("time last, reverse", (3, 2100), (3, 2100), -1, reverse=True),
     linear("complex, constant factor", (5,), (2, 63, 5), 1, turning=True),
+    linear("short rows", (37, 1), (37, 63), 1),
     linear("one value", (1,), (1,), 0),
     linear("bfloat16", (7, 1), (7, 8), 0, dtype=BF16),
     conv("awkward", (2,), 37, 131, 4),
