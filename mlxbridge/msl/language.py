@@ -36,12 +36,6 @@ def check_language(tokens: Tokens, generated: Generated) -> None:
 
 def _declares_global(tokens: Tokens, i: int, specifiers: set[str]) -> bool:
     """Whether the type at `i`, outside any function, begins a variable that is not an ordinary member."""
-    has_static_storage = bool(specifiers & {"static", "constexpr"}) or (
-        tokens.enclosing(i) == "" and bool(specifiers)
-    )
-    return (
-        has_static_storage
-        and tokens.enclosing(i) != "("
-        and tokens.word(i + 2) in ("=", "[")
-        and tokens.word(i + 1) != "operator"
-    )
+    if tokens.enclosing(i) == "(" or tokens.word(i + 1) == "operator" or tokens.word(i + 2) not in ("=", "["):
+        return False
+    return bool(specifiers if tokens.enclosing(i) == "" else specifiers & {"static", "constexpr"})

@@ -53,13 +53,11 @@ def translate(generated: Generated, *, fibers: bool = False, address_spaces: boo
 
 def _drop_address_space_overloads(tokens: Tokens) -> None:
     """Where there are no address spaces, functions that differ in nothing else are the same function."""
-    seen = set()
+    seen, ignored = set(), {*ADDRESS_SPACES, "const"}
     for body in tokens.bodies():
-        if not body.is_macro:
-            words = tuple(
-                word for word in tokens.words(body.head, body.stop) if word not in (*ADDRESS_SPACES, "const")
-            )
-            if words in seen and tokens.enclosing(body.head) == "":
+        if not body.is_macro and not tokens.enclosing(body.head):
+            words = tuple(word for word in tokens.words(body.head, body.stop) if word not in ignored)
+            if words in seen:
                 tokens.erase(body.head, body.stop)
             seen.add(words)
 

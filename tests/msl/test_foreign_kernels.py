@@ -268,6 +268,10 @@ def signal_rows():
         with mock.patch.object(module, "_digits", lambda _: (64, 64, 64)):
             return module.fft3_last(wave)
 
+    def upfirdn_with_wide_indices(module):
+        with mock.patch.object(module, "_fits_u32", lambda *_: False):
+            return module.upfirdn_gpu(mx.array(long), mx.array(taps), 33, 32, 5000)
+
     def row(module, kernels, function, *args, **kwargs):
         def call(dispatch, _):
             package = importlib.import_module(SIGNAL)
@@ -282,8 +286,14 @@ def signal_rows():
         row("_sosfilt_metal", "sos_scan_p1 sos_scan_p2 sos_scan_p3", "sosfilt", sos, long),
         row("_lfilter_metal", "lfilter", "lfilter", *ba, short),
         row("_lfilter_metal", "lfilter_scan_p1 lfilter_scan_p2 lfilter_scan_p3", "lfilter", *ba, long),
-        row("_upfirdn_metal", r"upfirdn\w*", "upfirdn", taps, short, 3, 2),
-        row("_upfirdn_metal", r"upfirdn_000", "upfirdn", taps, long, 1, 16),
+        row("_upfirdn_metal", "upfirdn_001_u32", "upfirdn", taps, short, 3, 2),
+        row("_upfirdn_metal", "upfirdn_000", "upfirdn", taps, long, 1, 16),
+        Row(
+            f"{SIGNAL}._upfirdn_metal",
+            (f"{SIGNAL}_upfirdn_001",),
+            upfirdn_with_wide_indices,
+            lambda _: scipy.signal.upfirdn(taps, long, 33, 32)[:, :5000],
+        ),
         row("_stft_metal", "stft", "stft", long, nperseg=128),
         row("_stft_metal", "csd", "coherence", long, other, nperseg=128),
         row("_stft_metal", "istft ola", "istft", spectrum, nperseg=128),
