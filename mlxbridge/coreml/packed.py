@@ -1,5 +1,6 @@
 """A weight in one of MLX's quantised formats."""
 
+import math
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -28,7 +29,7 @@ class Packed:
 
     def dense(self) -> mx.array:
         """The values in float32, free of the rounding that MLX's own dequantisation adds."""
-        rows = self.reshape((-1, self.shape[-1]))
+        rows = self.reshape((math.prod(self.shape[:-1]), self.shape[-1]))
         tables = (
             [rows.scales]
             if rows.biases is None

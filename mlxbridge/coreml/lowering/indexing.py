@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from mlxbridge.coreml import mil
+from mlxbridge.coreml.lowering.integers import from_start
 from mlxbridge.coreml.lowering.layout import region, with_region
 from mlxbridge.coreml.lowering.table import lowers
 from mlxbridge.coreml.mil import Var
@@ -12,16 +13,11 @@ from mlxbridge.graph import Node
 _MODES = {"set": "update", "sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
-def _from_start(indices: Var, size: int) -> Var:
-    """MLX counts a negative index from the end. To Core ML it is out of bounds."""
-    return indices if indices.bounds[0] >= 0 else indices + (indices < 0) * size
-
-
 def _positions(indices: Sequence[Var], sizes: Sequence[int], widths: Sequence[int]) -> Var:
     """Flat positions among axes of `sizes`, for a window of `widths` at each index: [*index, *widths]."""
     places: Var | None = None
     for i, (index, size, width) in enumerate(zip(indices, sizes, widths, strict=True)):
-        index = mil.reshape(_from_start(index, size), index.shape + (1,) * len(sizes))
+        index = mil.reshape(from_start(index, size), index.shape + (1,) * len(sizes))
         if width > 1:
             index = index + mil.iota(width, len(sizes) - 1 - i)
         places = index if places is None else places * size + index
@@ -73,12 +69,12 @@ def scatter(node: Node, x: Var, *rest: Var, kind: str, axes: Sequence[int]) -> V
 
 @lowers("GatherAxis")
 def gather_axis(node: Node, x: Var, indices: Var, axis: int) -> Var:
-    return mil.gather_along_axis(x, _from_start(indices, x.shape[axis]), axis)
+    return mil.gather_along_axis(x, from_start(indices, x.shape[axis]), axis)
 
 
 @lowers("ScatterAxis")
 def scatter_axis(node: Node, x: Var, indices: Var, updates: Var, kind: str, axis: int) -> Var:
-    return mil.scatter(x, _from_start(indices, x.shape[axis]), updates, axis, _MODES[kind])
+    return mil.scatter(x, from_start(indices, x.shape[axis]), updates, axis, _MODES[kind])
 
 
 @lowers("MaskedScatter")

@@ -62,6 +62,11 @@ def _low_bits(x: Var, modulus: int) -> Var:
     return mil.bounded(x - x // modulus * modulus, (0, modulus - 1))
 
 
+def from_start(indices: Var, size: int) -> Var:
+    """MLX counts a negative index from the end. To Core ML it is out of bounds."""
+    return indices if indices.bounds[0] >= 0 else indices + (indices < 0) * size
+
+
 def remainder(x: Var, y: Var) -> Var:
     """With the sign of `y`. MIL's `mod` does not say which sign it gives."""
     x, y = mil.cast(x, "int32"), mil.cast(y, "int32")

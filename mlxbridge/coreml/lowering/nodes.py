@@ -77,8 +77,6 @@ def _settled(y: Var, value: Value, floats: str) -> Var:
     y = mil.broadcast(mil.cast(y, dtype), value.shape)
     if dtype != "int32":
         return y
-    return (
-        mil.bounded(y, value.bounds)
-        if value.dtype in integers.WIDE and value.bounds
-        else integers.wrapped(y, value.dtype)
-    )
+    if value.dtype in integers.WIDE and value.bounds:
+        y = mil.bounded(y, value.bounds)
+    return integers.wrapped(y, value.dtype)

@@ -1,4 +1,4 @@
-"""Runs of primitives that are one op to Core ML: means, pools, and convolutions with a bias.
+"""Runs of primitives that are one op: means, pools, and convolutions with a bias or a batch norm.
 
 A match replaces the last node of its run. The others stay, and are written only if something reads them.
 """
@@ -19,7 +19,7 @@ def fused(graph: Graph) -> Iterator[Node]:
     finder = _Finder(graph)
     for node in graph.nodes:
         if mx.issubdtype(node.output.dtype, mx.floating):
-            node = finder.mean(node) or finder.biased_convolution(node) or node
+            node = finder.mean(node) or finder.affine_convolution(node) or node
             node = finder.pool(node) or node
         yield node
 
@@ -56,22 +56,28 @@ class _Finder:
             node, op="Mean", inputs=total.inputs, attrs=attrs, float32=node.float32 or total.float32
         )
 
-    def biased_convolution(self, node: Node) -> Node | None:
-        if node.op != "Add":
+    def affine_convolution(self, node: Node) -> Node | None:
+        """A bias, or a step of a batch norm, goes into the constants of the convolution before it."""
+        if node.op not in ("Add", "Subtract", "Multiply"):
             return None
-        y, bias = node.inputs
+        y, term = node.inputs[::-1] if node.op != "Subtract" and node.inputs[0].is_constant else node.inputs
         convolution = self._maker(y, "Convolution")
-        if not convolution or bias.data is None or not bias.size == y.shape[-1] == math.prod(bias.shape[-1:]):
+        if not convolution or convolution.float32 != node.float32 or y.shape != node.output.shape:
             return None
-        if len(self._consumers[y]) > 1 or y in self._outputs or y.shape != node.output.shape:
+        x, weight, *bias = convolution.inputs
+        if weight.data is None or term.data is None or term.size != math.prod(term.shape[-1:]):
             return None
-        if convolution.float32 != node.float32:
+        if len(self._consumers[y]) > 1 or y in self._outputs or not mx.isfinite(term.data).all():
             return None
-        return replace(
-            convolution,
-            inputs=(*convolution.inputs, Value.constant(bias.data.flatten())),
-            outputs=node.outputs,
+        values = mx.broadcast_to(term.data.flatten().astype(mx.float32), y.shape[-1:])
+        shift = bias[0].data if bias else mx.zeros_like(values)
+        if node.op == "Multiply":
+            weight = Value.constant(weight.data * values.reshape(-1, *(1,) * (weight.ndim - 1)))
+        shift = getattr(mx, node.op.lower())(shift, values)
+        self._producers[node.output] = replace(
+            convolution, inputs=(x, weight, Value.constant(shift)), outputs=node.outputs
         )
+        return self._producers[node.output]
 
     def pool(self, node: Node) -> Node | None:
         """A maximum or mean over the taps of a view that is [batch, *places, *taps, channel]."""

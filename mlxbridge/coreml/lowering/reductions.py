@@ -46,12 +46,14 @@ def log_sum_exp(node: Node, x: Var) -> Var:
 
 @lowers("ArgReduce")
 def arg_reduce(node: Node, x: Var, kind: str, axis: int) -> Var:
-    """The first of equal values, which MIL's own ops do not promise. As in MLX, NaNs are passed over."""
+    """The first NaN, or else the first of equal values: MIL's own ops promise neither."""
     size = x.shape[axis]
-    values = mil.select(functions.is_nan(x), _identity(kind, x, None), x) if x.is_float else x
-    is_best = values.equals(mil.reduce(kind, values, [axis]))
-    places = mil.select(is_best, mil.iota(size, x.rank - 1 - axis), size - 1)
-    return mil.reshape(mil.reduce("min", places, [axis]), node.output.shape)
+    places = mil.iota(size, x.rank - 1 - axis)
+    scores = mil.select(x.equals(mil.reduce(kind, x, [axis])), places, size - 1)
+    if x.is_float:
+        scores = mil.select(functions.is_nan(x), places - size, scores)
+    first = mil.reduce("min", scores, [axis])
+    return mil.bounded(mil.reshape(integers.from_start(first, size), node.output.shape), (0, size - 1))
 
 
 @lowers("Scan")
@@ -82,7 +84,7 @@ def shifted(x: Any, fill: Any, axis: int, reverse: bool) -> Any:
     return partwise(mil.pad, x, axis, *((-1, 1) if reverse else (1, -1)), fill)
 
 
-def _identity(kind: str, x: Var, dtype: mx.Dtype | None) -> float:
+def _identity(kind: str, x: Var, dtype: mx.Dtype) -> float:
     if kind == "prod":
         return 1
     low, high = (

@@ -14,7 +14,7 @@ from mlxbridge.coreml.mil.views import aligned, broadcast, reshape, transpose, u
 
 _COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
 _LOGICAL = frozenset({"logical_and", "logical_or", "logical_xor", "logical_not"})
-# Their default epsilons change results.
+# Their default epsilons change results. Adding -0.0 changes nothing, not even the sign of a zero.
 _WITH_EPSILON = frozenset({"log", "rsqrt"})
 # A right operand that changes nothing. Adding zero to a float does change the sign of a zero.
 _NEUTRAL = {"mul": 1, "real_div": 1, "floor_div": 1, "sub": 0}
@@ -29,7 +29,7 @@ def apply(op: str, *operands: Operand) -> Var:
         return xs[0]
     dtype = "bool" if op in _COMPARISONS else xs[0].dtype
     bounds = _RANGES[op](*(x.bounds for x in xs)) if dtype == "int32" else INT32
-    params = {"epsilon": 0.0} if op in _WITH_EPSILON else {}
+    params = {"epsilon": -0.0} if op in _WITH_EPSILON else {}
     return _build(op, ("x", "y"), xs, dtype, params, bounds)
 
 

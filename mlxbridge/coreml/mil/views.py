@@ -27,7 +27,11 @@ def reshape(x: Var, shape: Sequence[int]) -> Var:
     if isinstance(x.data, mx.array) or (isinstance(x.data, Packed) and shape[-1:] == x.shape[-1:]):
         return replace(x, shape=shape, data=x.data.reshape(shape))
     if x.op == "tile":
-        return _reshaped_tile(x, shape) or _plain_reshape(_legal_tile(x), shape)
+        return (
+            _reshaped_tile(x, shape)
+            or _reshaped_transposed_tile(x, shape)
+            or _plain_reshape(_legal_tile(x), shape)
+        )
     if x.op == "transpose":
         return _reshaped_transpose(x, shape) or _plain_reshape(_legal_transpose(x), shape)
     return _plain_reshape(x, shape)
@@ -85,6 +89,8 @@ def bounded(x: Var, bounds: Bounds) -> Var:
         return x
     if x.op in _VIEWS:
         return replace(x, bounds=bounds, inputs={"x": bounded(x.x, bounds)})
+    if x.op == "input":
+        return Var("identity", x.shape, x.dtype, {"x": x}, bounds=bounds)
     return replace(x, bounds=bounds)
 
 
@@ -145,6 +151,15 @@ def _reshaped_tile(x: Var, shape: Shape) -> Var | None:
         for axis in after if True in repeated else ():
             small[axis] = 1
     return broadcast(reshape(x.x, small), shape)
+
+
+def _reshaped_transposed_tile(x: Var, shape: Shape) -> Var | None:
+    """Repeat in the layout before a transpose, as upsampling between convolutions should."""
+    if x.x.op != "transpose":
+        return None
+    perm = x.x.params["perm"]
+    repeated = _plain_tile(x.x.x, tuple(x.shape[axis] for axis in inverse(perm)))
+    return _reshaped_transpose(_plain_transpose(repeated, perm), shape)
 
 
 def _reshaped_transpose(x: Var, shape: Shape) -> Var | None:

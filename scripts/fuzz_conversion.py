@@ -1,0 +1,67 @@
+"""Converts random MLX programs and compares what the saved packages compute with MLX.
+
+python scripts/fuzz_conversion.py --cases 5000
+"""
+
+import argparse
+import sys
+import warnings
+from collections import Counter
+
+import mlx.core as mx
+import numpy as np
+from random_programs import TOLERANCE, generate
+from random_steps import RECIPES
+
+import mlxbridge
+from mlxbridge.coreml.runner import SimulatorWarning
+
+_FLOAT16_TOLERANCE = 2e-2
+
+
+def run_case(seed: int) -> mlxbridge.Program:
+    """The converted program of one seed. A wrong result raises AssertionError.
+
+    Four seeds in five are float32, traced on zeros and not verified, so that the lowering stands alone.
+    The fifth is float16 as users get it, where verification may keep some ops in float32.
+    """
+    program = generate(seed, RECIPES)
+    if seed % 5:
+        # Conversion learns from the example whether a wide integer needs all its bits.
+        examples = [mx.zeros_like(x) if mx.issubdtype(x.dtype, mx.inexact) else x for x in program.inputs]
+        converted = mlxbridge.convert(program, *examples, precision="float32", verify=False)
+    else:
+        converted = mlxbridge.convert(program, *program.inputs)
+    results = zip(program.outputs, converted(*program.inputs), program(*program.inputs), strict=True)
+    for position, result, expected in results:
+        where = f"v{position} of seed {seed}:\n{program}"
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype), where
+        if mx.issubdtype(expected.dtype, mx.inexact):
+            limit = (TOLERANCE if seed % 5 else _FLOAT16_TOLERANCE) * np.abs(expected).max()
+            np.testing.assert_allclose(result, expected, rtol=0, atol=limit, err_msg=where)
+        else:
+            np.testing.assert_array_equal(result, expected, err_msg=where)
+    return converted
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=5000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", SimulatorWarning)
+    outcomes: Counter[str] = Counter()
+    for seed in range(options.first, options.first + options.cases):
+        try:
+            backends = {segment.backend for segment in run_case(seed).plan.segments}
+            outcomes["right, all in Core ML" if backends == {"coreml"} else "right, with an MLX segment"] += 1
+        except Exception as error:
+            outcome = "wrong" if isinstance(error, AssertionError) else "failed"
+            outcomes[outcome] += 1
+            print(f"Seed {seed} {outcome}: {error!r}\n".replace("\\n", "\n"), flush=True)
+    print("; ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
+    return 1 if outcomes["wrong"] or outcomes["failed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

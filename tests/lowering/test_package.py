@@ -1,0 +1,91 @@
+"""The files that are written, as coremltools reads them."""
+
+import importlib
+import subprocess
+import sys
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlxbridge.coreml import Function, write_package
+from mlxbridge.coreml.runner import open_model
+from mlxbridge.coreml.tools import import_coremltools
+from mlxbridge.coreml.writer.tensors import Tensor, WeightFile
+from mlxbridge.graph import trace
+
+
+def written(path, **functions):
+    return write_package(path, functions, precision="float32", metadata={"note": "naïve"})
+
+
+def test_the_weight_file_is_what_apples_writer_makes(tmp_path):
+    import_coremltools()
+    floats, codes = np.arange(11, dtype=np.float32), np.arange(11, dtype=np.uint8)
+    theirs = importlib.import_module("coremltools.libmilstoragepython")._BlobStorageWriter(
+        str(tmp_path / "theirs")
+    )
+    offsets = [
+        theirs.write_float_data(floats),
+        theirs.write_uint4_data(codes),
+        theirs.write_uint8_data(codes),
+    ]
+    del theirs
+    nibbles = Tensor("uint4", (11,), codes[::2] | np.append(codes[1::2], np.uint8(0)) << 4)
+    with (tmp_path / "ours").open("wb") as file:
+        ours = WeightFile(file)
+        messages = [ours.message(t) for t in (Tensor.of(floats, "fp32"), nibbles, Tensor.of(codes, "uint8"))]
+        ours.finish()
+    assert [message.blobFileValue.offset for message in messages] == offsets
+    assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
+
+
+def test_functions_share_one_copy_of_their_weights(tmp_path, normal, validate):
+    weight, path = normal(64, 64), tmp_path / "two sizes é.mlpackage"
+    inputs = {"long": normal(7, 64), "short": normal(1, 64)}
+    # Each trace computes its own copy of the doubled weight.
+    functions = {
+        name: Function(trace(lambda x: x @ (weight * 2), x), ["x"], ["y"]) for name, x in inputs.items()
+    }
+    assert written(path, **functions).stored_bytes == (64 * 64 + 64) * 4
+    assert set(validate(path).functions) == set(inputs)
+    description = import_coremltools().utils.load_spec(str(path)).description
+    assert (description.defaultFunctionName, description.metadata.userDefined["note"]) == ("long", "naïve")
+    for name, x in inputs.items():
+        result = open_model(path, name, quiet=True).predict({"x": np.asarray(x)})["y"]
+        np.testing.assert_allclose(result, x @ (weight * 2), atol=1e-4)
+
+
+def test_every_feature_gets_a_legal_name_of_its_own(tmp_path, validate):
+    def awkward(a, b, unused):
+        return [a, a * b, a * b, mx.array([1.0, 2.0])]
+
+    graph = trace(awkward, mx.array(2.0), mx.array(3.0), mx.ones(3))
+    written(tmp_path / "m.mlpackage", main=Function(graph, ["state", "0.é", "c"], ["state", "t", "t", "n0"]))
+    validate(tmp_path / "m.mlpackage")
+    model = open_model(tmp_path / "m.mlpackage", quiet=True)
+    assert len({feature.name for feature in (*model.inputs, *model.outputs)}) == 7
+    results = model.predict({x.name: np.full(x.shape, n, np.float32) for n, x in enumerate(model.inputs, 2)})
+    assert [y.tolist() for y in results.values()] == [[2], [6], [6], [1, 2]]
+
+
+def test_converting_imports_neither_coremltools_nor_torch():
+    script = (
+        "import sys, mlx.core as mx, mlxbridge; mlxbridge.convert(mx.exp, mx.ones(2), verify=False);"
+        "print(sorted({'coremltools', 'torch'} & set(sys.modules)))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == ("[]\n", "")
+
+
+@pytest.mark.parametrize("step", [lambda x: x.T + 1, lambda x: mx.concatenate([x[1:], x[:1]])])
+def test_a_deep_graph_needs_no_recursion(tmp_path, step):
+    def deep(x):
+        for _ in range(1100):
+            x = step(x)
+        return x
+
+    x = mx.arange(6.0).reshape(3, 2)
+    written(tmp_path / "m.mlpackage", main=Function(trace(deep, x), ["x"], ["y"]))
+    result = open_model(tmp_path / "m.mlpackage", quiet=True).predict({"x": np.asarray(x)})["y"]
+    np.testing.assert_array_equal(result, deep(x))
