@@ -9,47 +9,57 @@ threadgroup float pivots[FRAMES], means[FRAMES], slopes[FRAMES];
 
 const uint worker = thread_position_in_threadgroup.x;
 const uint length = PADDED ? window_shape[0] : 2 * POINTS;
-const uint step = HOP ? HOP : hop;
-const uint count = (x_shape[1] - length) / step + 1, tiles = (count + FRAMES - 1) / FRAMES;
+// The first frame starts `margin` samples early. Samples outside the row are zero, but not with TREND.
+const uint step = HOP ? HOP : geometry[0], margin = geometry[1], count = geometry[2];
+const uint row_length = x_shape[1], tiles = (count + FRAMES - 1) / FRAMES;
 const size_t row = threadgroup_position_in_grid.y;
 const uint first = threadgroup_position_in_grid.x * FRAMES;
 const uint frames = min(uint(FRAMES), count - first);
-const auto samples = x + row * x_shape[1] + size_t(first) * step;
+const long start = long(first) * step - margin;
+const auto samples = x + (long(row * row_length) + start);
 const device float2* roots = (const device float2*)table;
 const float middle = 0.5f * float(length - 1);
 
 // Sums are taken from a frame's first sample, so that a large offset costs no accuracy.
 if (TREND > 0) {
-  for (uint f = worker / LANES; f < FRAMES; f += THREADS / LANES) {
+  const int lane = worker % LANES;
+  GPU_UNROLL
+  for (uint turn = 0; turn < FRAMES; turn += THREADS / LANES) {
+    const uint f = turn + worker / LANES;
     const auto frame = samples + min(f, frames - 1) * step;
     const float pivot = float(frame[0]);
     float sum = 0.0f, moment = 0.0f;
-    SIMD_SUM_LOOP(sum)
-    for (int i = worker % LANES; i < int(length); i += LANES) sum += float(frame[i]) - pivot;
-    const float n = float(length), mean = simd_sum(sum) / n;
-    if (TREND > 1) {
-      SIMD_SUM_LOOP(moment)
-      for (int i = worker % LANES; i < int(length); i += LANES) {
-        moment += (float(frame[i]) - pivot - mean) * (float(i) - middle);
-      }
-      moment = simd_sum(moment);
+    GPU_UNROLL SIMD_SUM_LOOP(sum, moment)
+    for (int i = 0; i < int(2 * POINTS); i += LANES) {
+      const float value = i + lane < int(length) ? float(frame[i + lane]) - pivot : 0.0f;
+      sum += value;
+      if (TREND > 1) moment += value * (float(i + lane) - middle);
     }
-    if (worker % LANES == 0) {
+    sum = simd_sum(sum);
+    if (TREND > 1) moment = simd_sum(moment);
+    if (lane == 0 && f < FRAMES) {
+      const float n = float(length);
       pivots[f] = pivot;
-      means[f] = mean;
+      means[f] = sum / n;
       slopes[f] = length > 1 ? moment * 12.0f / (n * (n * n - 1.0f)) : 0.0f;
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-for (uint i = worker; i < 2 * POINTS; i += THREADS) {
+GPU_UNROLL
+for (uint turn = 0; turn < 2 * POINTS; turn += THREADS) {
+  const uint i = turn + worker;
+  if (2 * POINTS % THREADS && i >= 2 * POINTS) break;
   threadgroup float* slot = tile + FFT::point(i / 2) + i % 2 * SIDE;
+  const bool covered = !PADDED || i < length;
   // Separating the even from the odd spectrum doubles both.
-  const float weight = i < length ? 0.5f * window[i] : 0.0f;
+  const float weight = covered ? 0.5f * window[i] : 0.0f;
   UNROLL
   for (uint f = 0; f < FRAMES; ++f) {
-    float value = float((samples + min(i, length - 1))[min(f, frames - 1) * step]);
+    // A position before the row wraps round to a large one.
+    const bool inside = covered && uint(start) + i + f * step < row_length;
+    float value = inside ? float((samples + i)[f * step]) : 0.0f;
     if (TREND > 0) value = value - pivots[f] - means[f];
     if (TREND > 1) value -= slopes[f] * (float(i) - middle);
     slot[FFT::frame(f)] = value * weight;
@@ -69,13 +79,12 @@ for (uint k = worker; k <= POINTS / 2; k += THREADS) {
   float low_sum = 0.0f, high_sum = 0.0f;
   UNROLL
   for (uint f = 0; f < FRAMES; ++f) {
-    if (f >= frames) break;
-    const float2 a = float2(low_slot[FFT::frame(f)], low_slot[FFT::frame(f) + SIDE]);
-    const float2 b = float2(high_slot[FFT::frame(f)], high_slot[FFT::frame(f) + SIDE]);
+    const float2 a = FFT::load(low_slot + FFT::frame(f)), b = FFT::load(high_slot + FFT::frame(f));
     const float2 even = float2(a.x + b.x, a.y - b.y);
     const float2 odd = complex_product(float2(a.y + b.y, b.x - a.x), root);
     const float2 low = even + odd, high = float2(even.x - odd.x, odd.y - even.y);
     const float low_power = low.x * low.x + low.y * low.y, high_power = high.x * high.x + high.y * high.y;
+    if (f >= frames) continue;
     if (SUM) {
       low_sum += low_power;
       high_sum += high_power;

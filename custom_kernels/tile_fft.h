@@ -58,7 +58,7 @@ METAL_FUNC void small_dft(thread float2* v, const device float2* roots) {
   }
 }
 
-// SIDE frames lie side by side, value by value: 1 on a GPU, and a vector register's worth on a CPU.
+// SIDE frames lie side by side, value by value: 1 on a GPU, and all of the tile's on a CPU.
 template <int R0, int R1, int R2, int SIDE>
 struct TileFFT {
   enum : int {
@@ -70,13 +70,19 @@ struct TileFFT {
   };
 
   // Offsets into the tile, in floats. One of a frame and one of a point add up.
-  static METAL_FUNC uint frame(uint f) { return f / SIDE * (SIDE * FLOATS_PER_FRAME) + f % SIDE; }
+  static METAL_FUNC uint frame(uint f) { return SIDE > 1 ? f : f * FLOATS_PER_FRAME; }
   static METAL_FUNC uint place(uint plane, uint row, uint column) {
     return (plane * PLANE + row * ROW + column) * (2 * SIDE);
   }
   static METAL_FUNC uint point(uint m) { return place(m / (R1 * R2), m / R2 % R1, m % R2); }
   // The transform leaves its results in digit-reversed order.
   static METAL_FUNC uint bin(uint k) { return place(k % R0, k / R0 % R1, k / (R0 * R1)); }
+
+  static METAL_FUNC float2 load(const threadgroup float* slot) { return float2(slot[0], slot[SIDE]); }
+  static METAL_FUNC void store(threadgroup float* slot, float2 value) {
+    slot[0] = value.x;
+    slot[SIDE] = value.y;
+  }
 
   // DFTs over R points that lie SPAN apart, each followed by its column of twiddles [R, SPAN].
   template <int R, int SPAN>
@@ -92,13 +98,12 @@ struct TileFFT {
         threadgroup float* values = first + f;
         float2 v[R];
         UNROLL
-        for (int j = 0; j < R; ++j) v[j] = float2(values[point(j * SPAN)], values[point(j * SPAN) + SIDE]);
+        for (int j = 0; j < R; ++j) v[j] = load(values + point(j * SPAN));
         small_dft<R, 2 * POINTS / R>(v, roots);
         UNROLL
         for (int j = 0; j < R; ++j) {
           if (SPAN > 1 && j > 0) v[j] = complex_product(v[j], (twiddles + offset)[j * SPAN]);
-          values[point(j * SPAN)] = v[j].x;
-          values[point(j * SPAN) + SIDE] = v[j].y;
+          store(values + point(j * SPAN), v[j]);
         }
       }
     }

@@ -28,7 +28,8 @@ def mel_filters(
     """A sparse [n_mels, bins] array of triangles, each reaching from one neighbour's peak to the other's."""
     from scipy.sparse import csr_array
 
-    corners = _to_hz(np.linspace(*_to_mels(np.array([fmin, fmax]), htk), n_mels + 2), htk)
+    lowest, highest = _to_mels(np.array([fmin, fmax]), htk)
+    corners = _to_hz(np.linspace(lowest, highest, n_mels + 2), htk)
     bins = np.fft.rfftfreq(n_fft, 1 / sample_rate)
     heights = 2 / (corners[2:] - corners[:-2]) if unit_area else np.ones(n_mels)
     return csr_array(

@@ -106,7 +106,10 @@ def _features(
 ) -> mx.array:
     x, n_fft = as_float(x, "x"), _positive(n_fft, "n_fft")
     transform = Transform(
-        _positive(hop_length, "hop_length"), n_fft, fixed_window=not isinstance(window, mx.array)
+        _positive(hop_length, "hop_length"),
+        n_fft,
+        fixed_window=not isinstance(window, mx.array),
+        centred=bool(center) and pad_mode == "constant",
     )
     if not 0 < power < inf:
         raise ValueError(f"power must be positive, got {power}")
@@ -119,7 +122,8 @@ def _features(
     taper = _centred_window(window, win_length, n_fft)
 
     def features(rows: mx.array) -> mx.array:
-        rows = extend(rows, margin, margin, pad_mode)
+        if not transform.centred:
+            rows = extend(rows, margin, margin, pad_mode)
         if power == 2:
             return finish(transform(rows, taper, "power"))
         return finish(_raised(mx.abs(transform(rows, taper, "complex")), power))

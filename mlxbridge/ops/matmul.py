@@ -1,5 +1,7 @@
 """A float32 matrix product that stays float32 on matrix units."""
 
+from typing import Any
+
 import mlx.core as mx
 
 from mlxbridge.op import tracer
@@ -18,13 +20,15 @@ def exact_matmul(a: mx.array, b: mx.array) -> mx.array:
     return _product(*(mx.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b)))
 
 
-@mx.custom_function
-def _product(a: mx.array, b: mx.array) -> mx.array:
+def _split_product(a: mx.array, b: mx.array) -> mx.array:
     # The leading bits survive any rounding, and the rest is so small that its rounding does not show.
     a_high, b_high = (x.astype(mx.bfloat16).astype(mx.float32) for x in (a, b))
     corrections = (a - a_high) @ b_high + a @ (b - b_high)
     # Where a factor is infinite, the leading product has the whole answer.
     return a_high @ b_high + mx.where(mx.isfinite(corrections), corrections, 0)
+
+
+_product: Any = mx.custom_function(_split_product)
 
 
 @_product.vjp

@@ -22,7 +22,7 @@ def _portable(z: mx.array) -> Arrays:
 
 def _launch(target: Target, z: mx.array) -> Arrays:
     pairs = mx.view(z.reshape(-1, z.shape[-1] if z.ndim else 1), mx.float32)
-    return _KERNEL(
+    (out,) = _KERNEL(
         target,
         [pairs],
         [(z.shape, mx.float32)],
@@ -30,6 +30,7 @@ def _launch(target: Target, z: mx.array) -> Arrays:
         threads=THREADS,
         template={"TILE": TILE},
     )
+    return (out,)
 
 
 def _backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:

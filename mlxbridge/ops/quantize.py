@@ -1,5 +1,6 @@
 """Rounding to a symmetric integer grid, with a straight-through gradient."""
 
+from math import prod
 from operator import index
 
 import mlx.core as mx
@@ -37,11 +38,10 @@ def fake_quantize(
     if ste not in ("identity", "clipped"):
         raise ValueError(f"ste must be 'identity' or 'clipped', got {ste!r}")
     if axis is None:
-        channels = x.reshape(1, 1, x.size)
+        channels = x.reshape(prod(x.shape[:-1]), 1, prod(x.shape[-1:]))
     else:
         axis = normalize_axis_index(axis, x.ndim)
-        before, after = int(np.prod(x.shape[:axis])), int(np.prod(x.shape[axis + 1 :]))
-        channels = x.reshape(before, x.shape[axis], after)
+        channels = x.reshape(prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :]))
     steps = None if scale is None else _checked_scale(scale, channels.shape[1])
     if x.size == 0:
         return x
@@ -85,7 +85,7 @@ def _ratio(x: mx.array, scale: mx.array) -> mx.array:
 
 def _launch(target: Target, x: mx.array, scale: mx.array | None, *, limit: float, clipped: bool) -> Arrays:
     scale = _covering_scale(x, limit) if scale is None else scale
-    return _KERNEL(
+    (out,) = _KERNEL(
         target,
         [x, scale, limit],
         [(x.shape, x.dtype)],
@@ -93,6 +93,7 @@ def _launch(target: Target, x: mx.array, scale: mx.array | None, *, limit: float
         threads=THREADS,
         template={"T": x.dtype, "TILE": TILE},
     )
+    return (out,)
 
 
 _OP = Op("fake_quantize", _portable, _launch, float32=True)

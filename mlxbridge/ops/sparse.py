@@ -63,7 +63,7 @@ def _launch(target: Target, x: mx.array, *, matrix: SparseMatrix) -> Arrays:
     tables = _compressed(matrix)
     rows, outputs = x.shape[0], tables[0].size - 1
     rows_at_once = 8 if rows >= 8 else 1
-    return _KERNEL(
+    (out,) = _KERNEL(
         target,
         [x, *tables],
         [((rows, outputs), x.dtype)],
@@ -71,6 +71,7 @@ def _launch(target: Target, x: mx.array, *, matrix: SparseMatrix) -> Arrays:
         threads=_THREADS,
         template={"T": x.dtype, "ROWS": rows_at_once, "TILE": _THREADS},
     )
+    return (out,)
 
 
 def _backward(

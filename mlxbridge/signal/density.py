@@ -82,7 +82,7 @@ def csd(
     average: str = "mean",
 ) -> Spectrum:
     """Frequencies and the cross spectrum, the average of conj(X)·Y. See `scipy.signal.csd`."""
-    fs, scaling, axis = checked_rate(fs), checked_scaling(scaling), int(axis)
+    scaling, axis = checked_scaling(scaling), int(axis)
     if average not in ("mean", "median"):
         raise ValueError(f"Parameter {average=} must be 'median' or 'mean'!")
     signals = [as_float(x, "x", allow_complex=True)]
@@ -97,7 +97,7 @@ def csd(
         return empty, empty
 
     samples = max(lengths)
-    taper = segment_window(window, nperseg, samples)
+    taper, fs = segment_window(window, nperseg, samples), checked_rate(fs)
     hop = checked_hop(noverlap, taper.length, taper.length // 2)
     one_sided = bool(return_onesided) and all(signal.dtype != mx.complex64 for signal in signals)
     transform = Transform(hop, checked_size(nfft, taper.length), 0, one_sided, one_sided, taper.is_fixed)

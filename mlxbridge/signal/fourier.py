@@ -27,9 +27,17 @@ def hilbert(x: ArrayLike, N: int | None = None, axis: int = -1) -> mx.array:
         raise ValueError("N must be positive.")
 
     def analytic(x: mx.array) -> mx.array:
-        return mx.fft.ifft(mx.fft.rfft(x.astype(mx.float32), n=size) * mirror_counts(size), n=size)
+        half = mx.fft.rfft(x.astype(mx.float32), n=size) * _analytic_gains(size)
+        # A forward FFT of the bins in reverse is the inverse, without its pass for scaling.
+        zeros = mx.zeros((len(x), size - half.shape[1]), mx.complex64)
+        return mx.fft.fft(mx.concatenate([half[:, :1], zeros, half[:, :0:-1]], axis=1))
 
     return restore(in_float32("hilbert", analytic, rows))
+
+
+@cached
+def _analytic_gains(size: int) -> mx.array:
+    return mx.array(np.array(mirror_counts(size)) / size, mx.complex64)
 
 
 def resample(
@@ -62,11 +70,11 @@ def resample(
 
 
 def _resample_real(x: mx.array, num: int, weights: mx.array | None) -> mx.array:
-    gains = _real_gains(x.shape[1], num)
+    spectrum = mx.fft.rfft(x)
     if weights is not None:
         mirrored = mx.concatenate([weights[:1], weights[:0:-1]])
-        gains = gains * (weights + mirrored)[: gains.size] / 2
-    return inverse_rfft(mx.fft.rfft(x)[:, : gains.size] * gains, num)
+        spectrum = spectrum * ((weights + mirrored)[: spectrum.shape[1]] / 2)
+    return inverse_rfft(spectrum, num, _real_gains(x.shape[1], num))
 
 
 @cached

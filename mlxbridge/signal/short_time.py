@@ -62,12 +62,12 @@ def stft(
     transform = _transform(x, axis, taper, hop, nfft, detrend, return_onesided)
     margin = 0 if boundary is None else taper.length // 2
     fill = -(x.shape[axis] + 2 * margin - taper.length) % hop % taper.length if padded else 0
+    transform = transform._replace(centred=boundary == "zeros", fill=fill)
 
     def spectra(rows: mx.array) -> mx.array:
         if boundary in PADTYPES:
             rows = extend(widened(rows), margin, margin, PADTYPES[boundary])
-        zeros = margin if boundary == "zeros" else 0
-        return transform(extend(rows, zeros, zeros + fill, "constant"), taper.scaled(scaling, fs), "complex")
+        return transform(rows, taper.scaled(scaling, fs), "complex")
 
     return _over_time(spectra, x, axis, transform, fs, taper.length / 2 if boundary is None else 0)
 
@@ -212,7 +212,7 @@ def _inverse_sizes(bins: int, nperseg: int | None, nfft: int | None, one_sided: 
 def _check_invertible(taper: Window, hop: int, count: int, trimmed: bool) -> None:
     # A window that is being traced has no values yet.
     with suppress(ValueError):
-        if not _covers(np.asarray(taper.values()), hop, count, trimmed):
+        if not _covers(np.asarray(taper.values(), np.float64), hop, count, trimmed):
             hint = "" if trimmed else " Possibly due to missing boundary"
             warn(f"NOLA condition failed, STFT may not be invertible.{hint}")
 
@@ -224,7 +224,7 @@ def _covers(window: np.ndarray, hop: int, count: int, trimmed: bool) -> bool:
     count = min(count, 2 * span + 1)
     squares = np.zeros((span + 2 * count - 1) * hop)
     squares[count * hop : count * hop + window.size] = window**2
-    running = np.cumsum(squares.reshape(-1, hop) > LEAST_ENERGY / span, axis=0)
-    covering = (running[count:] - running[:-count]).ravel()[: window.size + (count - 1) * hop]
+    running = squares.reshape(-1, hop).cumsum(axis=0)
+    energy: np.ndarray = (running[count:] - running[:-count]).ravel()[: window.size + (count - 1) * hop]
     margin = window.size // 2 if trimmed else 0
-    return bool(covering[margin : covering.size - margin].all())
+    return bool((energy[margin : energy.size - margin] > LEAST_ENERGY).all())

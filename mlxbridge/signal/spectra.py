@@ -1,33 +1,26 @@
 """Frame, detrend, window and transform: the step that every short-time function shares."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
-from itertools import combinations_with_replacement
-from math import prod
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import mlx.core as mx
-import numpy as np
 
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.norm import complex_norm_sq
 from mlxbridge.ops.sums import long_sum
 from mlxbridge.ops.tables import cached
+from mlxbridge.signal import tile_fft
+from mlxbridge.signal.extension import extend
 from mlxbridge.signal.frames import frame, frame_count, launch_overlap_add
 from mlxbridge.signal.half_spectrum import inverse_rfft, mirror_counts
 from mlxbridge.signal.trend import remove_trend
 
 Output = Literal["complex", "power", "summed power"]
 
-_KERNEL = Kernel("frame_spectra", inputs=("x", "window", "table", "hop"), outputs=("out",))
-
-# The kernel is compiled for each size, and a frame must fit in threadgroup memory.
-FUSED_SIZES = frozenset(
-    size for odd in (1, 3, 5, 25, 125) for twos in range(1, 13) if 64 <= (size := odd << twos) <= 4096
-)
-_RADICES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20)
+_KERNEL = Kernel("frame_spectra", inputs=("x", "window", "table", "geometry"), outputs=("out",))
+# Offsets within a tile of frames are 32-bit.
+_LONGEST_HOP = 1 << 24
 
 
 class Transform(NamedTuple):
@@ -38,6 +31,8 @@ class Transform(NamedTuple):
         one_sided: Keep the bins of non-negative frequency only. The rows must be real.
         folded: Add the power of each dropped bin to its mirror image.
         fixed_window: No gradient has to reach the window.
+        centred: Half a window of zeros goes before and after each row.
+        fill: How many more zeros follow.
     """
 
     hop: int
@@ -46,21 +41,31 @@ class Transform(NamedTuple):
     one_sided: bool = True
     folded: bool = False
     fixed_window: bool = False
+    centred: bool = False
+    fill: int = 0
 
     def __call__(self, x: mx.array, window: mx.array, output: Output) -> mx.array:
         """x [rows, samples] to [rows, frames, bins], or to [rows, bins] for the summed power."""
-        if self.one_sided and self.nfft in FUSED_SIZES and not callable(self.trend):
-            op = _FUSED if self.fixed_window else _FUSED_WITH_WINDOW_GRADIENT
-        else:
-            op = _COMPOSED
+        fits = self.nfft in tile_fft.SIZES and self.hop <= _LONGEST_HOP
+        if not (fits and self.one_sided) or callable(self.trend):
+            return _COMPOSED(x, window, transform=self, output=output)[0]
+        if self.trend and (self.centred or self.fill):
+            return self._replace(centred=False, fill=0)(
+                extend(x, *self.zeros(window), "constant"), window, output
+            )
+        op = _FUSED if self.fixed_window else _FUSED_WITH_WINDOW_GRADIENT
         return op(x, window, transform=self, output=output)[0]
+
+    def zeros(self, window: mx.array) -> tuple[int, int]:
+        margin = window.size // 2 if self.centred else 0
+        return margin, margin + self.fill
 
     def fold(self, power: mx.array) -> mx.array:
         return power * mirror_counts(self.nfft) if self.folded else power
 
 
 def _portable(x: mx.array, window: mx.array, *, transform: Transform, output: Output) -> Arrays:
-    frames = frame(x, window.size, transform.hop)
+    frames = frame(extend(x, *transform.zeros(window), "constant"), window.size, transform.hop)
     frames = transform.trend(frames) if callable(transform.trend) else remove_trend(frames, transform.trend)
     spectra = (mx.fft.rfft if transform.one_sided else mx.fft.fft)(frames * window, n=transform.nfft)
     if output == "complex":
@@ -69,56 +74,40 @@ def _portable(x: mx.array, window: mx.array, *, transform: Transform, output: Ou
     return (transform.fold(power if output == "power" else long_sum(power, axis=1)),)
 
 
-class _Tiling(NamedTuple):
-    radices: tuple[int, ...]
-    frames: int
-    threads: int
-
-
-@cache
-def _tiling(nfft: int, on_cpu: bool) -> _Tiling:
-    points = nfft // 2
-    choices = (radices for radices in combinations_with_replacement(_RADICES, 3) if prod(radices) == points)
-    # The fewest passes over the tile, then the fewest registers.
-    radices = min((radices for radices in choices if radices[1] > 1), key=lambda r: (r[0] > 1, r[2], -r[0]))
-    frames = 8 if on_cpu else min(1 << ((2560 // points).bit_length() - 1), 16)
-    butterflies = frames * points // radices[2]
-    return _Tiling(radices, frames, min(-(-butterflies // 32) * 32, 256))
-
-
-@cached
-def _table(r0: int, r1: int, r2: int) -> mx.array:
-    """The roots of unity and the twiddles, laid out as tile_fft.h reads them."""
-    turns = [np.arange(2 * r0 * r1 * r2) / (2 * r0 * r1 * r2)]
-    for radix, span in ((r0, r1 * r2), (r1, r2)):
-        turns.append(np.outer(np.arange(radix), np.arange(span)).ravel() / (radix * span))
-    return mx.array(np.exp(-2j * np.pi * np.concatenate(turns)).astype(np.complex64).view(np.float32))
-
-
 def _launch(target: Target, x: mx.array, window: mx.array, *, transform: Transform, output: Output) -> Arrays:
-    hop, nfft = transform.hop, transform.nfft
-    radices, frames, threads = _tiling(nfft, target == "cpu")
-    rows, count, bins = x.shape[0], frame_count(x.shape[1], window.size, hop), nfft // 2 + 1
-    tiles, summed, power = -(-count // frames), output == "summed power", output != "complex"
+    (rows, samples), (before, after), hop = x.shape, transform.zeros(window), transform.hop
+    count = frame_count(before + samples + after, window.size, hop)
+    # Rows of one frame would leave most of a tile empty, so they become the frames of one row.
+    joined = count == 1 and not after and samples <= _LONGEST_HOP and x.size < 2**31
+    if joined:
+        x, hop, count = x.reshape(1, -1), samples, rows
+    frames, threads, template, table = tile_fft.tiling(transform.nfft, target)
+    power, summed = output != "complex", output == "summed power" and not joined
+    tiles, width = -(-count // frames), (transform.nfft // 2 + 1) * (1 if power else 2)
     (out,) = _KERNEL(
         target,
-        [x, window, _table(*radices), hop],
-        [((rows, tiles if summed else count, bins if power else 2 * bins), mx.float32)],
-        groups=(tiles, rows, 1),
+        [x, window, table, _geometry(hop, before, count)],
+        [((rows, 1 if joined else tiles if summed else count, width), mx.float32)],
+        groups=(tiles, len(x), 1),
         threads=threads,
         template={
-            **dict(zip(("R0", "R1", "R2"), radices, strict=True)),
-            "FRAMES": frames,
-            "SIDE": frames if target == "cpu" else 1,
-            "TREND": transform.trend,
-            "PADDED": window.size < nfft,
+            **template,
+            "TREND": cast(int, transform.trend),
+            "PADDED": window.size < transform.nfft,
             "POWER": power,
             "SUM": summed,
             "FOLDED": transform.folded and power,
         },
-        sizes={"HOP": hop},
+        sizes={"HOP": 0 if joined else hop},
     )
-    return (long_sum(out, axis=1) if summed else out if power else mx.view(out, mx.complex64),)
+    if output == "summed power":
+        return (long_sum(out, axis=1),)
+    return (out if power else mx.view(out, mx.complex64),)
+
+
+@cached
+def _geometry(hop: int, margin: int, count: int) -> mx.array:
+    return mx.array([hop, margin, count], mx.uint32)
 
 
 def _backward(
@@ -132,14 +121,13 @@ def _backward(
         (pull,) = _launch(target, x, window, transform=transform, output="complex")
     frames = inverse_rfft(pull * weights, nfft)
     if transform.trend:
-        assert not callable(transform.trend)
-        frames, window = (
-            remove_trend(frames[..., : window.size] * window, transform.trend),
-            mx.ones_like(window),
-        )
-    return launch_overlap_add(target, frames, window, transform.hop, x.shape[1]), None
+        frames = remove_trend(frames[..., : window.size] * window, cast(int, transform.trend))
+        window = mx.ones_like(window)
+    return launch_overlap_add(
+        target, frames, window, transform.hop, x.shape[1], trimmed=transform.centred
+    ), None
 
 
-_FUSED = Op("frame_spectra", _portable, _launch, _backward, batched=(0,), float32=True)
-_FUSED_WITH_WINDOW_GRADIENT = replace(_FUSED, backward=None)
-_COMPOSED = replace(_FUSED_WITH_WINDOW_GRADIENT, name="composed_spectra", kernel=None)
+_FUSED = Op("frame_spectra", _portable, _launch, _backward, batched=(0,), float32=True, replay=True)
+_FUSED_WITH_WINDOW_GRADIENT = Op("frame_spectra", _portable, _launch, batched=(0,), float32=True)
+_COMPOSED = Op("composed_spectra", _portable, float32=True)

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 import scipy.signal
-from harness import ON_GPU, checked_error, latency, print_table
+from harness import ON_GPU, checked_error, measure, print_table
 from peers import SHAPES, fastest, optional
 
 import mlxbridge
@@ -21,6 +21,7 @@ from mlxbridge import features, ops, signal
 HEADER = ("Work", "Shape", "Ours, ms", "Fastest peer", "Peer, ms", "Speed-up", "Target", "Error")
 # SciPy needs minutes for the full shapes.
 SIZES = SHAPES if ON_GPU else ((4, 1 << 18), (1, 1 << 20), (256, 4096), (8, 4000))
+CHECKED_SAMPLES = 1 << 20
 SEGMENTS = {"window": "hann", "nperseg": 512, "noverlap": 384}
 
 cupy = optional("cupy") if ON_GPU else None
@@ -83,30 +84,36 @@ TORCH_PEERS = {
 
 
 def row(name: str, shape: object, ours: Callable, peers: dict, target: object, error: float) -> tuple:
-    ms, (peer, peer_ms) = latency(ours), fastest(peers)
+    ms, (peer, peer_ms) = measure(lambda: mx.eval(ours()), 0.1), fastest(peers)
     return name, shape, ms, peer, peer_ms, peer_ms / ms, f"{target}×", f"{error:.0e}"
 
 
+def signal_row(name: str, shape: tuple[int, int]) -> tuple:
+    call, target = SIGNAL[name]
+    inverse = name.startswith("istft")
+
+    def prepared(module: Any, x: Any, y: Any) -> Callable[[], Any]:
+        return partial(call, module, module.stft(x, **SEGMENTS)[2] if inverse else x, y)
+
+    x, y = noise(shape), noise(shape, 1)
+    ours = prepared(signal, x.mlx, y.mlx)
+    # Check one row, and no more of it than SciPy can take quickly.
+    parts = [v.numpy[-1:, :CHECKED_SAMPLES].astype(np.float64) for v in (x, y)]
+    result = ours()[-1:] if shape[1] <= CHECKED_SAMPLES else prepared(signal, *parts)()
+    error = checked_error(result, prepared(scipy.signal, *parts)(), 2e-5)
+    if cusignal:
+        peers = {"CuPy": prepared(cusignal, x.cupy, y.cupy)}
+    else:
+        peers = {"SciPy": prepared(scipy.signal, x.numpy, y.numpy)}
+    if ON_GPU and torch and name in TORCH_PEERS:
+        peers["PyTorch"] = partial(
+            TORCH_PEERS[name], torch_stft(x.torch, center=True) if inverse else x.torch
+        )
+    return row(name, list(shape), ours, peers, target if ON_GPU else 1, error)
+
+
 def signal_rows() -> Iterator[tuple]:
-    for shape in SIZES:
-        for name, (call, target) in SIGNAL.items():
-            x, y = noise(shape), noise(shape, 1)
-            if name.startswith("istft"):
-                x = everywhere(np.array(signal.stft(x.mlx, **SEGMENTS)[2]))
-            ours = partial(call, signal, x.mlx, y.mlx)
-            # One row, and no more of it than float64 SciPy can check quickly.
-            parts = [v.numpy[-1:, ..., : 1 << 20 if v.numpy.ndim == 2 else 8192] for v in (x, y)]
-            result = ours()[-1:] if shape[1] <= 1 << 20 and x.numpy.ndim == 2 else call(signal, *parts)
-            exact = call(scipy.signal, *(v.astype(np.promote_types(v.dtype, float)) for v in parts))
-            if cusignal:
-                peers = {"CuPy": partial(call, cusignal, x.cupy, y.cupy)}
-            else:
-                peers = {"SciPy": partial(call, scipy.signal, x.numpy, y.numpy)}
-            if ON_GPU and torch and name in TORCH_PEERS:
-                peers["PyTorch"] = partial(TORCH_PEERS[name], x.torch)
-            yield row(
-                name, list(shape), ours, peers, target if ON_GPU else 1, checked_error(result, exact, 2e-5)
-            )
+    return (signal_row(name, shape) for shape in SIZES for name in SIGNAL)
 
 
 def against_torch(

@@ -34,6 +34,7 @@ CASES = [
     like_scipy("spectrogram", "complex", Z, options=PLAIN, nperseg=32, return_onesided=False),
     like_scipy("spectrogram", "half", X, options={**FUSED, "dtype": mx.bfloat16, "out_dtypes": [mx.float32]}),
     like_scipy("stft", "defaults", X, options=FUSED),
+    like_scipy("stft", "trend", X, options=FUSED, detrend="constant"),
     like_scipy("stft", "odd boundary", X, options=PLAIN, nperseg=30, noverlap=23, boundary="odd"),
     like_scipy("stft", "two-sided", X, options=PLAIN, nperseg=16, return_onesided=False, scaling="psd"),
     like_scipy("istft", "defaults", SPECTRA, options=INVERSE),

@@ -1,5 +1,7 @@
 """The fused kernel and the framing under every short-time function, and those functions under transforms."""
 
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -12,7 +14,9 @@ from parity import Case, assert_close, on_path, parity, wide
 import mlxbridge
 from mlxbridge import features, signal
 from mlxbridge.signal.frames import frame
-from mlxbridge.signal.spectra import FUSED_SIZES, Transform
+from mlxbridge.signal.half_spectrum import inverse_rfft
+from mlxbridge.signal.spectra import Transform
+from mlxbridge.signal.tile_fft import SIZES
 
 RNG = np.random.default_rng(0)
 
@@ -31,13 +35,24 @@ def spectra_case(nfft, paths):
     )
 
 
+def inverse_case(size, paths):
+    spectra = RNG.standard_normal((3, 7, size // 2 + 1, 2)) @ [1, 1j]
+    ours, theirs = partial(inverse_rfft, size=size), partial(np.fft.irfft, n=size)
+    return Case(f"inverse of {size}", ours, theirs, (spectra,), ["inverse_rfft"], tolerance=1e-6, paths=paths)
+
+
 # Host builds are slow, so they take only enough sizes to meet each kind of radix and the largest tile.
 ON_HOST = (96, 1000, 4096)
 GPUS = ("cuda", "metal")
 
 
-@parity([spectra_case(n, ("cpu", "emulator", *GPUS) if n in ON_HOST else GPUS) for n in sorted(FUSED_SIZES)])
+@parity([spectra_case(n, ("cpu", "emulator", *GPUS) if n in ON_HOST else GPUS) for n in sorted(SIZES)])
 def test_fused_sizes(case, path):
+    case.check(path)
+
+
+@parity([inverse_case(size, None) for size in (1, 7, 14, 250, 1024, 4098)])
+def test_inverse(case, path):
     case.check(path)
 
 
