@@ -47,8 +47,8 @@ def run_guarded(fn: FlatFunction, inputs: Sequence[mx.array]) -> list[mx.array]:
         with _guarding_state(None):
             outputs = _as_list(fn(*map(alias, inputs)))
             mx.eval(outputs)
-    except ValueError as error:
-        if "[eval]" not in str(error):
+    except RuntimeError as error:
+        if "without a primitive" not in str(error):
             raise
         raise NotStatic(
             "The function keeps arrays for its next call, as a cache does: pass them in and return them."

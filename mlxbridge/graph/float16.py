@@ -11,11 +11,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.graph.ir import Graph, Node, Value
-from mlxbridge.graph.primitives import BROADCASTING, MOVEMENT, PRODUCTS, UNARY
+from mlxbridge.graph.primitives import BROADCASTING, HALVES, MOVEMENT, PRODUCTS, UNARY
 
 LARGEST = 65504.0
 SMALLEST_NORMAL = 2.0**-14
-HALVES = (mx.float16, mx.bfloat16)
 
 # Low enough to vanish in a softmax, with room for several masks to add up.
 MASKED = -1e4
@@ -58,24 +57,6 @@ def masked_values(graph: Graph) -> set[Value]:
         if node.op in _CARRIES_MASK and not masked.isdisjoint(node.inputs):
             masked.update(node.outputs)
     return masked
-
-
-def widened(graph: Graph) -> Graph:
-    """The graph with float32 in place of float16 and bfloat16: what it computes, less MLX's own rounding."""
-    if any(node.op in ("View", "CustomKernel", "Host") for node in graph.nodes):
-        return graph
-    wide: dict[Value, Value] = {}
-
-    def widen(x: Value) -> Value:
-        if x.dtype in HALVES and x not in wide:
-            wide[x] = Value(x.shape, mx.float32, None if x.data is None else x.data.astype(mx.float32))
-        return wide.get(x, x)
-
-    nodes = [
-        replace(n, inputs=tuple(map(widen, n.inputs)), outputs=tuple(map(widen, n.outputs)))
-        for n in graph.nodes
-    ]
-    return Graph(list(map(widen, graph.inputs)), nodes, list(map(widen, graph.outputs)))
 
 
 def peak(x: mx.array) -> float:
@@ -142,13 +123,29 @@ def _upcast_regions(graph: Graph) -> Iterator[Node]:
         if is_upcast or not raised.isdisjoint(node.inputs):
             raised.update(y for y in node.outputs if y.dtype == mx.float32)
     lowered: set[Value] = set()
+    region = []
     for node in reversed(graph.nodes):
         inside = not lowered.isdisjoint(node.outputs)
         if inside or (node.op == "AsType" and node.output.dtype in HALVES):
             lowered.update(raised.intersection(node.inputs))
-        # Norms and softmax have forms that are safe in float16, and weights are not worth doubling.
-        if inside and node.op not in PRODUCTS | {"LayerNorm", "RMSNorm", "Softmax"}:
-            yield node
+        if inside:
+            region.append(node)
+    # Sums, and products with constants, gain nothing from float32 unless something else needs it.
+    needed = {node for node in region if not _is_linear(node)}
+    for ordered, before, after in ((region, "outputs", "inputs"), (region[::-1], "inputs", "outputs")):
+        reached: set[Value] = set()
+        for node in ordered:
+            if node in needed or not reached.isdisjoint(getattr(node, before)):
+                needed.add(node)
+                reached.update(getattr(node, after))
+    # Norms and softmax have forms that are safe in float16, and weights are not worth doubling.
+    yield from (node for node in needed if node.op not in PRODUCTS | {"LayerNorm", "RMSNorm", "Softmax"})
+
+
+def _is_linear(node: Node) -> bool:
+    if node.op == "Multiply":
+        return node.inputs[0].is_constant or node.inputs[1].is_constant
+    return node.op in MOVEMENT or node.op in ("Add", "AsType", "Negative", "Subtract")
 
 
 def _mark_carriers(graph: Graph) -> None:

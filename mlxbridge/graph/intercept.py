@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import mlx.core as mx
 
+from mlxbridge.graph.primitives import HALVES
 from mlxbridge.graph.recorder import Recorder
 from mlxbridge.msl import tracing_kernels
 
@@ -54,6 +55,12 @@ def _on_cpu(trace: _Trace, real: Function, /, *args: Any, **kwargs: Any) -> Any:
     """The CPU decomposes what a GPU keeps fused."""
     kwargs.pop("force_fused", None)
     return real(*args, **{**kwargs, "stream": mx.cpu})
+
+
+def _rope(trace: _Trace, real: Function, /, a: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+    """The CPU would round the tables of sines to the input's dtype, which a GPU does not."""
+    wide = a.astype(mx.float32) if a.dtype in HALVES else a
+    return _on_cpu(trace, real, wide, *args, **kwargs).astype(a.dtype)
 
 
 def _rms_norm(trace: _Trace, real: Function, /, x: Any, weight: Any, eps: float, **_: Any) -> mx.array:
@@ -203,7 +210,7 @@ def _is_transparent(call: Function) -> bool:
 _STAND_INS: list[tuple[Any, str, Function]] = [
     (mx.fast, "rms_norm", _rms_norm),
     (mx.fast, "layer_norm", _layer_norm),
-    (mx.fast, "rope", _on_cpu),
+    (mx.fast, "rope", _rope),
     (mx.fast, "scaled_dot_product_attention", _on_cpu),
     (mx.fast, "cross_entropy", _on_cpu),
     (mx.fast, "gated_delta_update", _on_cpu),

@@ -109,7 +109,7 @@ def _differs(now: mx.array | None, before: mx.array) -> bool:
 
 def _evaluates(tree: Any) -> bool:
     """Evaluate `tree`, unless it depends on the trace's placeholders."""
-    with suppress(ValueError):
+    with suppress(ValueError, RuntimeError):
         mx.eval(tree)
         return True
     return False

@@ -7,6 +7,8 @@ import mlx.core as mx
 
 from mlxbridge.errors import ConversionError
 
+HALVES = (mx.float16, mx.bfloat16)
+
 UNARY = frozenset(
     """Abs ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTanh AsType Ceil Conjugate Cos Cosh Erf ErfInv Exp Expm1
     Floor Imag Log Log1p LogicalNot Negative Real Round Sigmoid Sign Sin Sinh Sqrt Square Tan Tanh""".split()  # noqa: SIM905

@@ -207,14 +207,14 @@ def run_node(node: Node, operands: Sequence[mx.array]) -> list[mx.array]:
         return [y.astype(v.dtype).reshape(v.shape) for y, v in zip(results, node.outputs, strict=True)]
 
 
-def steps(graph: Graph, inputs: Sequence[mx.array]) -> Iterator[tuple[Node, list[mx.array]]]:
+def steps(
+    graph: Graph, inputs: Sequence[mx.array], run: Rule = run_node
+) -> Iterator[tuple[Node, list[mx.array]]]:
     """Each node with its results. A value is let go after its last use."""
     known: dict[Value, mx.array] = dict(zip(graph.inputs, inputs, strict=True))
     last_reader = {value: node for node in graph.nodes for value in node.inputs}
     for node in graph.nodes:
-        results = run_node(
-            node, [known[value] if value.data is None else value.data for value in node.inputs]
-        )
+        results = run(node, [known[value] if value.data is None else value.data for value in node.inputs])
         known.update(zip(node.outputs, results, strict=True))
         for value in node.inputs:
             if last_reader[value] is node:
@@ -222,9 +222,9 @@ def steps(graph: Graph, inputs: Sequence[mx.array]) -> Iterator[tuple[Node, list
         yield node, results
 
 
-def replay(graph: Graph, inputs: Sequence[mx.array]) -> list[mx.array]:
+def replay(graph: Graph, inputs: Sequence[mx.array], run: Rule = run_node) -> list[mx.array]:
     """The graph's outputs, lazily."""
     known, wanted = dict(zip(graph.inputs, inputs, strict=True)), set(graph.outputs)
-    for node, results in steps(graph, inputs):
+    for node, results in steps(graph, inputs, run):
         known.update((value, y) for value, y in zip(node.outputs, results, strict=True) if value in wanted)
     return [known[value] if value.data is None else value.data for value in graph.outputs]

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 import mlx.core as mx
 
 from mlxbridge.graph import Node
-from mlxbridge.graph.float16 import SMALLEST_NORMAL, masked_values, peak, widened
+from mlxbridge.graph.float16 import SMALLEST_NORMAL, masked_values, peak
+from mlxbridge.graph.precise import run_precisely
 from mlxbridge.graph.replay import steps
 from mlxbridge.runtime.build import Draft
 from mlxbridge.runtime.report import Report
@@ -60,16 +61,15 @@ def _choose(nodes: list[Node], float32: set[Node]) -> None:
 
 def _out_of_range(draft: Draft) -> set[Node]:
     """The nodes that read or make a value which float16 cannot hold, on the example inputs."""
-    graph = widened(draft.graph)
-    inputs = [x.astype(value.dtype) for x, value in zip(draft.call.inputs, graph.inputs, strict=True)]
+    graph, inputs = draft.graph, draft.call.inputs
     unfit = {value for value, x in zip(graph.inputs, inputs, strict=True) if _is_unfit(x)}
     masked, nodes = masked_values(graph), set()
-    for original, (node, results) in zip(draft.graph.nodes, steps(graph, inputs), strict=True):
+    for node, results in steps(graph, inputs, run_precisely):
         unfit.update(
             v for v, y in zip(node.outputs, results, strict=True) if v not in masked and _is_unfit(y)
         )
         if not unfit.isdisjoint(node.inputs + node.outputs):
-            nodes.add(original)
+            nodes.add(node)
     return nodes
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from mlxbridge.coreml.simulator import Simulator
 from mlxbridge.coreml.stored import PackageError
 from mlxbridge.graph import Graph, Node, Value, replay
-from mlxbridge.graph.float16 import MASKED, widened
+from mlxbridge.graph.float16 import MASKED
+from mlxbridge.graph.precise import run_precisely
 from mlxbridge.graph.replay import steps
 from mlxbridge.runtime.build import Draft
 from mlxbridge.runtime.function import Function
@@ -82,11 +83,7 @@ class Checker:
 
         In half precision MLX may be further from the truth than the program, and a partition's order is open.
         """
-        graph = widened(self.draft.graph)
-        inputs = [
-            x.astype(value.dtype) for x, value in zip(self.draft.call.inputs, graph.inputs, strict=True)
-        ]
-        wide = map(_host, replay(graph, inputs))
+        wide = map(_host, replay(self.draft.graph, self.draft.call.inputs, run_precisely))
         return [
             y if self._partitions or error_of(y, e) <= _WORST_ROUNDING else e
             for y, e in zip(wide, self._expected, strict=True)
@@ -140,20 +137,20 @@ def _divergences(
     graph: Graph, segment: CoreMLSegment, inputs: Sequence[mx.array], limit: float
 ) -> list[Divergence]:
     """The error of each op, up to the first past `limit`. Only the simulator shows inner values."""
-    graph, found = widened(graph), []
-    expected = _Reference(
-        steps(graph, [x.astype(v.dtype) for x, v in zip(inputs, graph.inputs, strict=True)])
-    )
+    model, found = Simulator(segment.package, segment.function), []
+    expected = _Reference(steps(graph, inputs, run_precisely))
+    positions = {node.output: i for i, node in enumerate(graph.nodes)}
+    outputs = {f.name: positions.get(y) for f, y in zip(model.outputs, graph.outputs, strict=False)}
 
     def observe(_: Any, name: str, result: np.ndarray) -> None:
-        number = _NODE_NAME.match(name)
-        if number and (step := expected.take(int(number[1]))):
+        numbered = _NODE_NAME.match(name)
+        position = outputs.get(name, int(numbered[1]) if numbered else None)
+        if position is not None and (step := expected.take(position)):
             node, value = step
             found.append(Divergence(node.label, node.path, _inner_error(result, _host(value))))
             if found[-1].error > limit:
                 raise _Diverged
 
-    model = Simulator(segment.package, segment.function)
     with suppress(_Diverged, PackageError):
         model.predict(to_features(inputs, model.inputs), observe=observe)
     return found

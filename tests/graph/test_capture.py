@@ -7,6 +7,7 @@ import pytest
 import mlxbridge
 from mlxbridge import ConversionError
 from mlxbridge.graph import replay, trace
+from mlxbridge.graph.capture import capture
 from mlxbridge.op import Op
 
 X, FRESH = mx.random.normal((2, 4, 64), key=mx.random.key(0))
@@ -84,6 +85,15 @@ def test_an_op_marks_its_own_arithmetic_only():
         ("Exp in decay", True),
         ("Cos", False),
     ]
+
+
+def test_a_chain_deeper_than_the_stack():
+    def chain(x):
+        for _ in range(100_000):
+            x = -x
+        return x
+
+    assert len(capture(chain, [X]).nodes) == 100_000
 
 
 def test_lazy_constants(tmp_path):

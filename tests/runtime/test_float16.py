@@ -18,7 +18,7 @@ class Swelling(nn.Module):
     """Its squares pass 65504 on inputs near 300."""
 
     def __call__(self, x):
-        return mx.sqrt(mx.square(x).sum(-1, keepdims=True)) * mx.tanh(x)
+        return mx.sqrt(mx.square(x).sum(-1, keepdims=True)) + x
 
 
 def model():

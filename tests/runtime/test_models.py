@@ -23,6 +23,7 @@ LAYERS = {
     **{f"Dropout{n}": ((), [BY_RANK[n]]) for n in ("2d", "3d")},
     **dict.fromkeys(("GRU", "LSTM", "Linear", "RNN"), ((8, 5), [LINE])),
     **dict.fromkeys(("BatchNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "RoPE"), ((8,), [LINE])),
+    "FullyShardedModule": ((nn.Linear(8, 4),), [LINE]),
     "ALiBi": ((), [(1, 4, 6, 6)]),
     "Bilinear": ((8, 8, 3), [LINE, LINE]),
     "Embedding": ((10, 8), [IDS]),
@@ -48,15 +49,19 @@ IN_MLX = {"QQLinear"}
 
 
 def drawn(shape):
-    return shape and (mx.random.randint(0, 10, shape) if shape is IDS else mx.random.normal(shape))
+    """Floats that float16 holds exactly, so that none is rounded across a layer's threshold."""
+    if shape is IDS:
+        return mx.random.randint(0, 10, shape)
+    return shape and mx.random.normal(shape).astype(mx.float16).astype(mx.float32)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_layer(name):
     mx.random.seed(0)
     arguments, shapes = LAYERS.get(name, ((), [LINE]))
-    layer = getattr(nn, name)(*arguments).eval()
+    layer = getattr(nn, name)(*arguments)
     layer.update(tree_map(lambda x: x + 0.1 * mx.random.uniform(shape=x.shape), layer.trainable_parameters()))
+    layer.eval()
     example, fresh = (list(map(drawn, shapes)) for _ in range(2))
     for precision, limit in SWEEP["LIMITS"].items():
         program = mlxbridge.convert(layer, *example, precision=precision)

@@ -25,7 +25,7 @@ PLANS = {
     "neighbours of a solve": (lambda x: mx.tanh(solve(x @ A, x) @ B), "coreml mlx coreml"),
     "neighbours of a kernel": (lambda x: doubled(x @ A) @ B, "coreml mlx coreml"),
     "parallel branches": (lambda x: solve(x @ A, x) @ A + solve(x @ B, x) @ B, "coreml mlx coreml"),
-    "work that can wait": (lambda x: x @ A + mx.linalg.inv(x, stream=mx.cpu).clip(-1, 1) * 0, "mlx coreml"),
+    "work that can wait": (lambda x: x @ A + mx.linalg.qr(x, stream=mx.cpu)[1], "mlx coreml"),
     "a small island": (lambda x: solve(mx.sin(solve(x @ A, x)), x) @ B, "coreml mlx coreml"),
     "constant and passed outputs": (lambda x: mx.stack([solve(x, x) @ A, x, B]), "mlx coreml"),
     "a constant solve": (lambda x: x @ solve(A, B), "coreml"),
