@@ -1,5 +1,8 @@
 // Steps of the state of a cascade of second-order sections.
 
+constant constexpr int SIDE = 32;  // samples in a chunk, and chunks in a tile
+constant constexpr int TILE = SIDE * SIDE;
+
 // One sample: s = [[m, 1], [d, m]] s + drive.
 METAL_FUNC void advance(float m, float d, float drive1, float drive2, thread float& s1, thread float& s2) {
   const float before = s1;

@@ -6,37 +6,37 @@
 // really starts in, and the response to that state is added. Only powers of the state matrix that were
 // formed in float64 carry a state further than one chunk, so rounding does not build up.
 //
-// A row of several spans takes two launches. SUMMARISE gives the state that each span but the last
-// would leave from rest, and the second launch combines these `summaries` into each span's first state.
-constexpr int SIDE = 32, TILE = SIDE * SIDE, ORDER = 2 * SECTIONS, HELD = SIDE / LANES;
-constexpr int RESPONSES = 8, POWERS = RESPONSES + 2 * SIDE;  // where they start in a row of `sections`
+// If `summaries` is [rows, spans - 1, ORDER], it holds the state that each span would leave from rest.
+// Otherwise a row is one span.
+constexpr int ORDER = 2 * SECTIONS, HELD = SIDE / LANES;
+constexpr int RESPONSES = 8, POWERS = RESPONSES + 2 * SIDE, COLUMNS = POWERS + 3 * (SIDE + 1) + 1;
 
 const int lane = thread_index_in_simdgroup;
 const int length = x_shape[1];
-const int spans = summaries_shape[1] + (SPLIT ? 1 : 0), launched = SUMMARISE ? spans - 1 : spans;
-const size_t row = threadgroup_position_in_grid.x / launched;
-const int span = threadgroup_position_in_grid.x % launched;
+const int spans = summaries_ndim == 3 ? summaries_shape[1] + 1 : 1;
+const size_t row = threadgroup_position_in_grid.x / spans;
+const int span = threadgroup_position_in_grid.x % spans;
 const int tiles = (length - 1) / TILE + 1, tiles_per_span = (tiles - 1) / spans + 1;
 
 threadgroup float stage[SIDE][SIDE + 1];
 threadgroup float scan[2][2 * SIDE];  // the first halves stay zero
 threadgroup float carry[ORDER];
+threadgroup float4 tables[SECTIONS * COLUMNS / 4];
+for (int i = lane; i < SECTIONS * COLUMNS / 4; i += LANES) tables[i] = load4(sections + 4 * i);
 
 // Each lane takes every LANES-th earlier span. leaps[k] advances a state by 2^k spans.
 float start[ORDER];
 UNROLL for (int i = 0; i < ORDER; ++i) start[i] = 0.0f;
-if (!SUMMARISE) {
-  const int last = span - lane;
-  for (int source = last % LANES; source <= last && last >= 0; source += LANES) {
-    leap<ORDER>(leaps + (LANES == 1 ? 0 : 5) * ORDER * ORDER, start);
-    UNROLL for (int i = 0; i < ORDER; ++i)
-      start[i] += source ? summaries[(row * (spans - 1) + source - 1) * ORDER + i] : state[row * ORDER + i];
-  }
-  for (int k = 0; (1 << k) < LANES && (1 << k) <= span; ++k)
-    if (lane >> k & 1) leap<ORDER>(leaps + k * ORDER * ORDER, start);
+const int last = span - lane;
+for (int source = last % LANES; source <= last && last >= 0; source += LANES) {
+  if (source >= LANES) leap<ORDER>(leaps + (LANES == 1 ? 0 : 5) * ORDER * ORDER, start);
+  UNROLL for (int i = 0; i < ORDER; ++i)
+    start[i] += source ? summaries[(row * (spans - 1) + source - 1) * ORDER + i] : state[row * ORDER + i];
 }
+for (int k = 0; (1 << k) < LANES && (1 << k) <= span; ++k)
+  if (lane >> k & 1) leap<ORDER>(leaps + k * ORDER * ORDER, start);
 UNROLL for (int i = 0; i < ORDER; ++i) {
-  const float total = SUMMARISE ? 0.0f : simd_sum(start[i]);
+  const float total = simd_sum(start[i]);
   if (lane == 0) carry[i] = total;
 }
 for (int c = lane; c < SIDE; c += LANES) scan[0][c] = scan[1][c] = 0.0f;
@@ -50,10 +50,11 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
   const auto source = x + origin;
   if (count == TILE) {
     GPU_UNROLL for (int c = 0; c < SIDE; ++c)
-      for (int k = 0; k < HELD; ++k) stage[c][lane + k] = source[STEP * (c * SIDE + lane + k)] - level_in;
+      for (int k = 0; k < HELD; ++k) stage[c][lane + k] = (source + STEP * lane)[STEP * (c * SIDE + k)] - level_in;
   } else {
-    for (int i = lane; i < TILE; i += LANES)
-      stage[i / SIDE][i % SIDE] = i < count ? source[STEP * i] - level_in : 0.0f;
+    GPU_UNROLL for (int c = 0; c < SIDE; ++c)
+      for (int k = lane; k < lane + HELD; ++k)
+        stage[c][k] = c * SIDE + k < count ? source[STEP * (c * SIDE + k)] - level_in : 0.0f;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   float u[SIDE][HELD];  // u[j][k] is sample j of chunk lane + k
@@ -62,10 +63,10 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
 
   // The row ends `tail` samples into one chunk, whose lane reports the final state.
   const int final_chunk = (count - 1) / SIDE, tail = count - final_chunk * SIDE;
-  const bool reports = !SUMMARISE && tile == tiles - 1 && final_chunk / HELD == lane;
+  const bool reports = tile == tiles - 1 && final_chunk / HELD == lane;
 
   for (int section = 0; section < SECTIONS; ++section) {
-    const auto table = sections + section * sections_shape[1];
+    const auto table = (const threadgroup float*)tables + section * COLUMNS;
     const float m = table[0], d = table[1], b1 = table[2], b2 = table[3];
     const float c1 = table[4], c2 = table[5], gain = table[6];
     const float carried1 = carry[2 * section], carried2 = carry[2 * section + 1];
@@ -112,7 +113,7 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
     }
 
     GPU_UNROLL for (int j = 0; j < SIDE; j += 2) {
-      const float4 response = load4(table + RESPONSES + 2 * j);
+      const float4 response = tables[(section * COLUMNS + RESPONSES + 2 * j) / 4];
       SIMD_LOOP for (int k = 0; k < HELD; ++k) {
         u[j][k] = response.x * s1[k] + (response.y * s2[k] + u[j][k]);
         u[j + 1][k] = response.z * s1[k] + (response.w * s2[k] + u[j + 1][k]);
@@ -127,21 +128,15 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
     }
   }
 
-  if (!SUMMARISE) {
-    GPU_UNROLL for (int j = 0; j < SIDE; ++j)
-      for (int k = 0; k < HELD; ++k) stage[lane + k][j] = u[j][k];
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    const auto result = y + origin;
-    if (count == TILE) {
-      GPU_UNROLL for (int c = 0; c < SIDE; ++c)
-        for (int k = 0; k < HELD; ++k) result[STEP * (c * SIDE + lane + k)] = stage[c][lane + k] + level_out;
-    } else {
-      for (int i = lane; i < count; i += LANES) result[STEP * i] = stage[i / SIDE][i % SIDE] + level_out;
-    }
+  GPU_UNROLL for (int j = 0; j < SIDE; ++j)
+    for (int k = 0; k < HELD; ++k) stage[lane + k][j] = u[j][k];
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  const auto result = y + origin;
+  if (count == TILE) {
+    GPU_UNROLL for (int c = 0; c < SIDE; ++c)
+      for (int k = 0; k < HELD; ++k) (result + STEP * lane)[STEP * (c * SIDE + k)] = stage[c][lane + k] + level_out;
+  } else {
+    for (int i = lane; i < count; i += LANES) result[STEP * i] = stage[i / SIDE][i % SIDE] + level_out;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-}
-
-if (SUMMARISE) {
-  for (int i = lane; i < ORDER; i += LANES) state_out[(row * launched + span) * ORDER + i] = carry[i];
 }

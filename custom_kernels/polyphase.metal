@@ -15,6 +15,7 @@ const auto weights = bank + size_t(strip) * width * STRIP;
 const auto strip_firsts = firsts + strip * STRIP;  // the first sample of block 0 that each output reads
 
 threadgroup float stage[LINES][COLUMNS + 1];
+threadgroup float4 staged_taps[COLUMNS * STRIP / 4];  // a CPU reads them where they are
 threadgroup long window_at[LINES], result_at[LINES];
 threadgroup int2 inside[LINES];  // the part of the window that lies in the row
 threadgroup int results[LINES];
@@ -36,16 +37,22 @@ UNROLL for (int k = 0; k < HELD; ++k)
 
 for (int base = 0; base < width; base += COLUMNS) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
+  const int columns = min(COLUMNS, width - base);  // a multiple of 4
+  const auto chunk = weights + size_t(base) * STRIP;
+  if constexpr (LANES > 1) {
+    UNROLL for (int i = lane; i < lane + COLUMNS * STRIP / 4; i += LANES)
+      if (i < columns * STRIP / 4) staged_taps[i] = load4(chunk + 4 * i);
+  }
   // Loading a batch before storing any of it keeps the loads in flight together.
   constexpr int BATCH = LANES == 1 ? 1 : 16, EACH = COLUMNS / LANES;
   for (int line = 0; line < LINES; line += BATCH) {
     float loaded[BATCH][EACH];
     UNROLL for (int i = 0; i < BATCH; ++i) {
       const int2 range = inside[line + i];
-      const long at = window_at[line + i];
+      const auto samples = x + (window_at[line + i] + base + lane);
       SIMD_LOOP for (int j = 0; j < EACH; ++j) {
         const int w = base + lane + j;
-        loaded[i][j] = w >= range.x && w < range.y ? x[at + w] : 0.0f;
+        loaded[i][j] = w >= range.x && w < range.y ? samples[j] : 0.0f;
       }
     }
     UNROLL for (int i = 0; i < BATCH; ++i)
@@ -53,18 +60,16 @@ for (int base = 0; base < width; base += COLUMNS) {
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  const int columns = min(COLUMNS, width - base);  // a multiple of 4
-  for (int column = 0; column < columns; column += 4) {
-    GPU_UNROLL for (int j = 0; j < 4; ++j) {
-      const auto taps_at = weights + size_t(base + column + j) * STRIP;
-      float taps[STRIP];
-      UNROLL for (int p = 0; p < STRIP; p += 4) {
-        const float4 four = load4(taps_at + p);
-        taps[p] = four.x, taps[p + 1] = four.y, taps[p + 2] = four.z, taps[p + 3] = four.w;
-      }
+  constexpr int DEEP = LANES == 1 ? 1 : 4;
+  for (int column = 0; column < columns; column += DEEP) {
+    UNROLL for (int w = column; w < column + DEEP; ++w) {
       UNROLL for (int k = 0; k < HELD; ++k) {
-        const float sample = stage[k * LANES + lane][column + j];
-        UNROLL for (int p = 0; p < STRIP; ++p) sums[k][p] += taps[p] * sample;
+        const float sample = stage[k * LANES + lane][w];
+        if constexpr (LANES == 1) {
+          UNROLL for (int p = 0; p < STRIP; ++p) sums[k][p] += (chunk + w * STRIP)[p] * sample;
+        } else {
+          UNROLL for (int p = 0; p < STRIP; ++p) sums[k][p] += staged_taps[(w * STRIP + p) / 4][p % 4] * sample;
+        }
       }
     }
   }

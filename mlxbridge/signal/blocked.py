@@ -8,11 +8,11 @@ import numpy as np
 from mlxbridge.arrays import as_float
 from mlxbridge.op import Arrays
 from mlxbridge.ops.matmul import exact_matmul
-from mlxbridge.signal.coefficients import library
+from mlxbridge.signal.coefficients import holds_complex, library
 from mlxbridge.signal.extension import excerpt
-from mlxbridge.signal.statespace import System, bounded, constant, orbit, power, squares
+from mlxbridge.signal.statespace import LARGEST, Powers, System, constant
 
-_CHUNK = 64
+_CHUNK_BITS = 6
 
 
 class Blocks(NamedTuple):
@@ -28,22 +28,24 @@ class Blocks(NamedTuple):
 def blocks_of(system: System, length: int) -> Blocks:
     """The matrices for rows of `length` samples, formed in the system's precision."""
     xp, (a, b, c, d) = library(system.a), system
-    size = min(_CHUNK, length)
-    responses = orbit(c, a, size)
-    impulse = xp.concatenate([constant(np.zeros(1), a), d[None], bounded(responses @ b)])
+    size, powers = min(1 << _CHUNK_BITS, length), Powers(a)
+    doublings = ((length - 1) // size).bit_length()
+    responses = powers.orbit(c, size)
+    impulse = xp.concatenate([constant(np.zeros(1), a), d[None], responses @ b])
     lags = np.maximum(np.arange(size) - np.arange(size)[:, None] + 1, 0)
+    leaps = xp.stack([powers.square(_CHUNK_BITS + k).T for k in range(max(doublings, 1))])
     matrices = (
         impulse[xp.array(lags)],
-        orbit(b, a.T, size)[::-1],
+        powers.orbit(b, size, transposed=True)[::-1],
         responses.T,
-        power(a.T, (length - 1) % size + 1),
-        xp.stack(squares(power(a.T, size), ((length - 1) // size).bit_length())),
+        powers[(length - 1) % size + 1].T,
+        leaps if holds_complex(a) else xp.clip(xp.where(xp.isnan(leaps), LARGEST, leaps), -LARGEST, LARGEST),
     )
     return Blocks(*(as_float(matrix, "filter", allow_complex=True) for matrix in matrices))
 
 
 def run_blocks(blocks: Blocks, x: mx.array, state: mx.array, levels: mx.array, reverse: bool) -> Arrays:
-    """Filter the rows of `x - levels[:, 0]` from `state`, and add `levels[:, 1]`. Also gives the last state."""
+    """Filter the rows of `x - levels[:, 0]` from `state`, add `levels[:, 1]`, and give the last state too."""
     (rows, length), size = x.shape, blocks.input_to_output.shape[0]
     count, tail = -(-length // size), (length - 1) % size + 1
     x = (x[:, ::-1] if reverse else x) - levels[:, :1]

@@ -12,13 +12,15 @@ from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.sums import long_sum
 from mlxbridge.ops.tables import cached
 from mlxbridge.signal.blocked import Blocks, blocks_of, run_blocks
-from mlxbridge.signal.statespace import System, bounded, in_series, orbit, power, squares
+from mlxbridge.signal.coefficients import on_device
+from mlxbridge.signal.statespace import LARGEST, Powers, System, in_series
 
-_KERNEL = Kernel(
+_FILTER = Kernel(
     "iir_cascade",
     inputs=("x", "state", "levels", "sections", "summaries", "leaps"),
     outputs=("y", "state_out"),
 )
+_SUMMARISE = Kernel("iir_summary", inputs=("x", "levels", "weights", "across"), outputs=("summaries",))
 
 MAX_SECTIONS = 8  # in one launch
 _SIDE = 32  # the kernel's samples in a chunk, and chunks in a tile
@@ -56,10 +58,21 @@ class Stage:
         rows = []
         for section in self.sections:
             a, _, c, _ = in_series(section[None])
-            p, q = orbit(np.array([1.0, 0.0]), power(a, _SIDE), _SIDE + 1).T
+            powers = Powers(a)
+            p, q = Powers(powers[_SIDE]).orbit(np.array([1.0, 0.0]), _SIDE + 1).T
             # The zeros keep the responses 16-byte aligned.
-            rows.append(np.concatenate([section, [0], orbit(c, a, _SIDE).ravel(), p, q, a[1, 0] * q, [0]]))
-        return mx.array(bounded(np.array(rows)).astype(np.float32))
+            rows.append(
+                np.concatenate([section, [0], powers.orbit(c, _SIDE).ravel(), p, q, a[1, 0] * q, [0]])
+            )
+        return on_device(np.clip(rows, -LARGEST, LARGEST))
+
+    @cached_property
+    def summary_tables(self) -> Arrays:
+        """The `weights` and `across` that the summary kernel describes."""
+        powers, b = Powers(self.system.a), self.system.b
+        weights = Powers(powers[_SIDE].T).orbit(b, _SIDE)[::-1].reshape(_SIDE, -1, 2).swapaxes(0, 1)
+        across = [*(powers[k] for k in range(_SIDE - 1, 0, -1)), np.eye(len(b)), powers[_TILE]]
+        return on_device(weights), on_device(np.array(across))
 
 
 @cached
@@ -70,13 +83,14 @@ def _blocks(stage: Stage, length: int) -> Blocks:
 @cached
 def _leaps(stage: Stage, tiles: int) -> mx.array:
     """The state matrix across 1, 2, 4, ... 32 spans of this many tiles."""
-    return mx.array(np.array(squares(power(stage.system.a, tiles * _TILE), 6), np.float32))
+    spans = Powers(Powers(stage.system.a)[tiles * _TILE])
+    return on_device(np.array([spans.square(k) for k in range(6)]))
 
 
 def _spans(target: Target, rows: int, tiles: int) -> int:
-    """Into how many parts to cut each row. Cutting at all doubles the arithmetic."""
+    """Into how many parts to cut each row. Cutting at all reads the rows twice."""
     spans = min(((os.cpu_count() or 1) if target == "cpu" else _GPU_GROUPS) // rows, _MAX_SPANS)
-    if spans <= 2 or tiles < _MIN_SPLIT_TILES:
+    if spans < 2 or tiles < _MIN_SPLIT_TILES:
         return 1
     return -(-tiles // -(-tiles // spans))
 
@@ -91,21 +105,26 @@ def _launch(
     rows, order, tiles = *state.shape, -(-x.shape[1] // _TILE)
     spans = _spans(target, rows, tiles)
     leaps = _leaps(stage, -(-tiles // spans) if spans > 1 else 1)
-
-    def launch(summaries: mx.array, summarise: bool, *shapes: tuple[int, ...]) -> list[mx.array]:
-        return _KERNEL(
+    template = {"SECTIONS": order // 2, "REVERSE": reverse}
+    summaries = state
+    if spans > 1:
+        (summaries,) = _SUMMARISE(
             target,
-            [x, state, levels, stage.table, summaries, leaps],
-            [(shape, mx.float32) for shape in shapes],
-            groups=(rows * (spans - summarise), 1, 1),
+            [x, levels, *stage.summary_tables],
+            [((rows, spans - 1, order), mx.float32)],
+            groups=(spans - 1, rows, 1),
             threads=32,
-            template={"SECTIONS": order // 2, "REVERSE": reverse, "SUMMARISE": summarise, "SPLIT": spans > 1},
+            template=template,
         )
-
-    # Where the kernel reads only the shape of `summaries`, any array of that shape serves.
-    shape = (rows, max(spans - 1, 1), order)
-    summaries = launch(mx.zeros(shape), True, (1,), shape)[1] if spans > 1 else state.reshape(shape)
-    return tuple(launch(summaries, False, x.shape, state.shape))
+    outputs = _FILTER(
+        target,
+        [x, state, levels, stage.table, summaries, leaps],
+        [(x.shape, mx.float32), (state.shape, mx.float32)],
+        groups=(rows * spans, 1, 1),
+        threads=32,
+        template=template,
+    )
+    return tuple(outputs)
 
 
 def _backward(
@@ -117,5 +136,5 @@ def _backward(
     return dx, dstate[:, ::-1], mx.stack([-long_sum(dx), long_sum(dy)], axis=1)
 
 
-_CASCADE = Op("iir", _portable, _launch, _backward, batched=(0, 1, 2), float32=True)
+_CASCADE = Op("iir", _portable, _launch, _backward, batched=(0, 1, 2), float32=True, replay=True)
 _DENSE = Op("iir_dense", _portable, float32=True)

@@ -90,17 +90,10 @@ def _quietest_order(biquads: np.ndarray) -> np.ndarray:
 
 
 def _factored(b: np.ndarray, a: np.ndarray, stateful: bool) -> tuple[tuple[Stage, ...], Basis | None] | None:
-    """A transfer function as a cascade, unless its roots cannot be trusted or its state has no place in one."""
-    from scipy.signal import zpk2sos
-
+    """b/a as a cascade, unless its roots cannot be trusted or its state has no place in one."""
     if not b.any():
         return None
-    # A leading tap that is zero but for rounding would put a root near infinity.
-    leading = b[np.argmax(np.abs(b) > 1e-14 * np.abs(b).max()) :]
-    biquads = zpk2sos(np.roots(leading), np.roots(a), leading[0], pairing="minimal").reshape(-1, 2, 3)
-    first_order = biquads[:, 1, 0] == 0
-    biquads[first_order] = np.roll(biquads[first_order], -1, axis=2)
-    biquads = _quietest_order(biquads)
+    biquads = _quietest_order(_paired(b, a))
     poles_before = list(accumulate(biquads[:, 1], np.convolve, initial=np.ones(1)))
     zeros_after = list(accumulate(biquads[::-1, 0], np.convolve, initial=np.ones(1)))[::-1]
     for product, wanted in ((zeros_after[0], b), (poles_before[-1], a)):
@@ -122,8 +115,36 @@ def _factored(b: np.ndarray, a: np.ndarray, stateful: bool) -> tuple[tuple[Stage
     # With an odd order, one section never uses its second state.
     used = np.ones(len(shares), bool)
     used[2 * np.flatnonzero(~biquads[:, :, 2].any(axis=1))[: len(shares) - len(a) + 1] + 1] = False
-    leave = basis.leave @ shares
+    leave = basis.leave[:, used] @ shares[used]
     return stages, Basis(np.linalg.solve(shares[used], basis.enter[used]), leave)
+
+
+def _paired(b: np.ndarray, a: np.ndarray) -> np.ndarray:
+    """Biquads in which each pair of poles, sharpest first, has the zeros that damp it most.
+
+    SciPy's `tf2sos` drops delays and a narrow filter's small coefficients, so it cannot serve.
+    """
+    (gain, numerators), (_, denominators) = _quadratics(b), _quadratics(a)
+    biquads = [(numerators.pop(), denominators.pop())] if len(a) % 2 == 0 else []
+    poles = [max(np.roots(quadratic), key=abs) for quadratic in denominators]
+    for i in np.argsort(np.abs(1 - np.abs(poles))):
+        damping = np.abs(np.array(numerators) @ poles[i] ** np.arange(2, -1, -1)) / np.abs(numerators).max(1)
+        biquads.append((numerators.pop(np.argmin(damping)), denominators[i]))
+    result = np.array(biquads, np.float64)
+    result[0, 0] *= gain
+    return result
+
+
+def _quadratics(polynomial: np.ndarray) -> tuple[float, list[np.ndarray]]:
+    """A gain and real factors, in powers of the delay. For an odd order the last is linear."""
+    # A leading tap that is zero but for rounding would put a root near infinity.
+    delay = int(np.argmax(np.abs(polynomial) > 1e-14 * np.abs(polynomial).max())) if polynomial[0] != 1 else 0
+    roots = np.roots(polynomial[delay:])
+    linear = [(1, -root) for root in np.sort(roots[roots.imag == 0].real)] + [(0, 1)] * delay + [(1, 0)]
+    factors = [np.array([1, -2 * z.real, z.real**2 + z.imag**2]) for z in roots[roots.imag > 0]]
+    return polynomial[delay], factors + [
+        np.convolve(*linear[i : i + 2]) for i in range(0, len(linear) - 1, 2)
+    ]
 
 
 def _hides_a_pole(biquads: np.ndarray) -> bool:

@@ -9,8 +9,9 @@ from mlxbridge.arrays import as_float
 from mlxbridge.msl import CannotLaunch, Target
 from mlxbridge.op import Arrays, Op, tracer
 from mlxbridge.ops.matmul import exact_matmul
+from mlxbridge.ops.tables import cached
 from mlxbridge.signal.blocked import blocks_of, run_blocks
-from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, known, library
+from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, known, library, on_device
 from mlxbridge.signal.design import Design, design
 from mlxbridge.signal.statespace import dense_form
 
@@ -33,11 +34,18 @@ def _dispatch(factors: Values, x: mx.array, zi: Values, levels: mx.array | None,
         x = x.astype(mx.complex64)
     if x.size == 0:
         return (x,) if zi is None else (x, as_float(zi, "zi", allow_complex=True).astype(x.dtype))
-    levels = mx.zeros((x.shape[0], 2), x.dtype) if levels is None else levels.astype(x.dtype)
+    levels = _zeros(x.shape[0], 2).astype(x.dtype) if levels is None else levels.astype(x.dtype)
     if isinstance(factors, np.ndarray):
         return _run_fixed(factors, x, zi, levels, reverse, float64_state=tracer.get() is None)
     zi = None if zi is None else as_float(zi, "zi", allow_complex=True).astype(x.dtype)
-    return _ADAPTIVE(x, zi, levels, factors, reverse=reverse)
+    op = _TRACED if known(factors) is None else _ADAPTIVE
+    return op(x, zi, levels, factors, reverse=reverse)
+
+
+@cached
+def _zeros(rows: int, columns: int) -> mx.array:
+    """Filling an array takes a launch, as the whole filter does."""
+    return on_device(np.zeros((rows, columns)))
 
 
 def _run_fixed(
@@ -60,18 +68,21 @@ def _parts_as_rows(values: Values) -> Values:
 def _run_design(
     plan: Design, x: mx.array, zi: Values, levels: mx.array, reverse: bool, float64_state: bool
 ) -> Arrays:
-    state = None if plan.basis is None else _change_basis(zi, plan.basis.enter).astype(x.dtype)
+    basis = None if zi is None else plan.basis
+    state = None if basis is None else _change_basis(zi, basis.enter).astype(x.dtype)
     finals, start = [], 0
     for i, stage in enumerate(plan.stages):
         order = len(stage.system.b)
-        first = mx.zeros((x.shape[0], order), x.dtype) if state is None else state[:, start : start + order]
+        first = (
+            _zeros(x.shape[0], order).astype(x.dtype) if state is None else state[:, start : start + order]
+        )
         ends = (i == 0, i == len(plan.stages) - 1)
         x, final = stage(x, first, levels if all(ends) else mx.where(mx.array(ends), levels, 0), reverse)
         finals.append(final)
         start += order
-    if zi is None or plan.basis is None:
+    if basis is None:
         return (x,)
-    return x, _scipy_state(plan, mx.concatenate(finals, axis=1), plan.basis.leave, float64_state)
+    return x, _scipy_state(plan, mx.concatenate(finals, axis=1), basis.leave, float64_state)
 
 
 def _scipy_state(plan: Design, state: mx.array, leave: np.ndarray, float64_state: bool) -> mx.array:
@@ -122,4 +133,6 @@ def _adaptive_launch(
     return _run_fixed(values, x, zi, levels, reverse, float64_state=False)
 
 
+# Coefficients without values cannot reach the kernel, so MLX may differentiate the portable form directly.
+_TRACED = Op("iir_adaptive", _adaptive_portable, float32=True)
 _ADAPTIVE = Op("iir_adaptive", _adaptive_portable, _adaptive_launch, batched=(0, 1, 2), float32=True)

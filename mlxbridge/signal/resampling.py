@@ -19,6 +19,9 @@ from mlxbridge.signal.rows import signal_rows
 from mlxbridge.signal.windows import WindowLike, hashable, is_named
 from mlxbridge.signal.zero_phase import filtfilt, sosfiltfilt
 
+# The filter has 20 taps for each unit of the larger factor.
+_MAX_FACTOR = 1 << 20
+
 _BACKGROUNDS: dict[str, Callable[[mx.array], mx.array]] = {
     "maximum": lambda x: x.max(axis=1),
     "mean": lambda x: long_sum(x) / x.shape[1],
@@ -123,6 +126,10 @@ def _lead(delay: int, down: int) -> int:
 def _low_pass(up: int, down: int, window: Hashable) -> tuple[Frozen]:
     from scipy.signal import firwin
 
+    if max(up, down) > _MAX_FACTOR:
+        raise ValueError(
+            f"{up}/{down} is past the limit of {_MAX_FACTOR} for each factor: use a nearby fraction"
+        )
     delay = 10 * max(up, down)
     taps = up * firwin(2 * delay + 1, 1 / max(up, down), window=window)
     return (Frozen.of(padded(taps, _lead(delay, down), 0)),)

@@ -4,6 +4,7 @@ SciPy's direct form loses a digit for every digit that two poles share. The func
 basis, on NumPy arrays for a fixed filter and on MLX arrays for one that is being differentiated.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -11,7 +12,7 @@ import numpy as np
 
 from mlxbridge.signal.coefficients import Values, holds_complex, library
 
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 
 
 class System(NamedTuple):
@@ -34,32 +35,35 @@ def constant(values: np.ndarray, like: Values) -> Values:
     return mx.array(values.astype(np.float32)).astype(like.dtype) if library(like) is mx else values
 
 
-def bounded(values: Values) -> Values:
+class Powers:
+    """The powers of a square matrix, by repeated squaring."""
+
+    def __init__(self, matrix: Values) -> None:
+        self._squares = [matrix]
+
+    def square(self, times: int) -> Values:
+        while len(self._squares) <= times:
+            self._squares.append(_product(self._squares[-1], self._squares[-1]))
+        return self._squares[times]
+
+    def __getitem__(self, exponent: int) -> Values:
+        return reduce(_product, [self.square(k) for k in range(exponent.bit_length()) if exponent >> k & 1])
+
+    def orbit(self, vector: Values, count: int, transposed: bool = False) -> Values:
+        """The rows `vector @ matrix^k` for k below `count`."""
+        rows = vector[None]
+        for k in range((count - 1).bit_length()):
+            later = _product(rows, self.square(k).T if transposed else self.square(k))
+            rows = library(rows).concatenate([rows, later])
+        return rows[:count]
+
+
+def _product(left: Values, right: Values) -> Values:
     """An unstable filter's powers overflow, and infinity would turn silence into NaN."""
-    return values if holds_complex(values) else library(values).clip(values, -_LARGEST, _LARGEST)
-
-
-def squares(matrix: Values, count: int) -> list[Values]:
-    """`matrix` to the powers 1, 2, 4, ..."""
-    powers = [matrix]
-    while len(powers) < count:
-        powers.append(bounded(powers[-1] @ powers[-1]))
-    return powers
-
-
-def power(matrix: Values, exponent: int) -> Values:
-    first, *rest = (m for bit, m in enumerate(squares(matrix, exponent.bit_length())) if exponent >> bit & 1)
-    for factor in rest:
-        first = bounded(first @ factor)
-    return first
-
-
-def orbit(vector: Values, matrix: Values, count: int) -> Values:
-    """The rows `vector @ matrix^k` for k below `count`."""
-    rows = vector[None]
-    for square in squares(matrix, (count - 1).bit_length()):
-        rows = library(rows).concatenate([rows, bounded(rows @ square)])
-    return rows[:count]
+    product = left @ right
+    return (
+        product.clip(-LARGEST, LARGEST) if library(product) is np and not holds_complex(product) else product
+    )
 
 
 def coupled_sections(biquads: Values) -> Values:
@@ -116,7 +120,7 @@ def _orthogonal_form(b: Values, a: Values) -> tuple[System, Basis]:
     order = a.shape[0] - 1
     identity = constant(np.eye(order), a)
     companion = constant(np.eye(order, k=1), a) - a[1:, None] * identity[0]
-    responses = orbit(identity[0], companion, max(64, 2 * order))
+    responses = Powers(companion).orbit(identity[0], max(64, 2 * order))
     # Any basis gives the same filter, so this one needs no gradient.
     forward, inverse = _triangular_factor(mx.stop_gradient(responses) if library(a) is mx else responses)
     system = System(forward @ companion @ inverse, forward @ (b[1:] - a[1:] * b[0]), inverse[0], b[0])

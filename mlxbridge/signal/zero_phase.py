@@ -90,7 +90,7 @@ def _steady_gain(b: Values, a: Values) -> Values:
 
 
 def _there_and_back(run: Callable[..., mx.array], gain: Values, x: mx.array, edge: int) -> mx.array:
-    """Each pass starts in the steady state for its first sample: from rest, that is, on the rest of the signal.
+    """Each pass starts in the steady state for its first sample, which is rest once that is subtracted.
 
     The forward pass leaves its own constant out, so that a large offset costs no precision.
     """

@@ -1,0 +1,294 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+import scipy.signal as scipy
+from against_scipy import KERNELS, both, complex_noise, noise
+from hypothesis import given
+from hypothesis import strategies as st
+from parity import Case, assert_close, on_path, parity, wide
+
+import mlxbridge
+from mlxbridge import signal
+from mlxbridge.op import recording
+from mlxbridge.signal.design import design
+
+SOS = scipy.cheby1(4, 1, 0.3, output="sos")
+B, A = scipy.butter(3, 0.2)
+ROTATED = scipy.butter(3, 0.2) * np.exp(0.7j * np.arange(4))
+COMB = np.r_[1, np.zeros(99), -0.6]
+PLAIN = ("portable", "coreml")
+
+
+def row(name, call, *inputs, ops=("iir",), **options):
+    return both(name, call, *inputs, ops=ops, **options)
+
+
+def monic(sos):
+    return sos / sos[:, 3:4]
+
+
+CASES = [
+    row("sosfilt with a state", lambda s, x, z: s.sosfilt(SOS, x, zi=z), noise((3, 1061)), noise((2, 3, 2))),
+    row("sosfilt in spans", lambda s, x, z: s.sosfilt(SOS, x, zi=z), noise(40_001), noise((2, 2))),
+    row("one sample", lambda s, x, z: s.sosfilt(SOS, x, zi=z), noise(1), noise((2, 2))),
+    row("middle axis", lambda s, x, z: s.sosfilt(SOS, x, 1, z), noise((2, 7, 3)), noise((2, 2, 2, 3))),
+    row("bfloat16", lambda s, x: s.sosfilt(SOS, x), noise((2, 1024)), dtype=mx.bfloat16),
+    row("complex signal", lambda s, x: s.sosfilt(SOS, x), complex_noise((2, 70))),
+    row("lfilter with a state", lambda s, x, z: s.lfilter(B, A, x, zi=z), noise((2, 99)), noise((2, 3))),
+    row("sosfiltfilt", lambda s, x: s.sosfiltfilt(SOS, x), noise((2, 1100))),
+    row("float16 filtfilt", lambda s, x: s.filtfilt(B, A, x, 0, "even"), noise((50, 2)), dtype=mx.float16),
+    row("gust", lambda s, x: s.filtfilt(B, A, x, method="gust"), noise((2, 60))),
+    row("gust with irlen", lambda s, x: s.filtfilt(B, A, x, method="gust", irlen=40), noise(200)),
+    row("decimate", lambda s, x: s.decimate(x, 3, n=4), noise((2, 100))),
+    row(
+        "complex filter",
+        lambda s, x, z: s.lfilter(*ROTATED, x, zi=z),
+        *(complex_noise((2, n)) for n in (150, 3)),
+        ops=["iir_dense"],
+        paths=PLAIN,
+    ),
+    row(
+        "comb with a state",
+        lambda s, x, z: s.lfilter([1, 0.5], COMB, x, zi=z),
+        noise(333),
+        noise(100),
+        paths=(*PLAIN, *KERNELS),
+    ),
+    Case(
+        "sections as an MLX array",
+        lambda sos, x, z: signal.sosfilt(sos, x, zi=z),
+        lambda sos, x, z: scipy.sosfilt(monic(sos), x, zi=z),
+        (SOS, noise((2, 150)), noise((2, 2, 2))),
+        ops=["iir_adaptive"],
+    ),
+    row(
+        "b and a as MLX arrays",
+        lambda s, b, a, x, z: s.lfilter(b, a, x, zi=z),
+        *(2 * B, 2 * A, noise((2, 150)), noise((2, 3))),
+        ops=["iir_adaptive"],
+    ),
+    row(
+        "filtfilt by MLX arrays",
+        lambda s, b, a, x: s.filtfilt(b, a, x),
+        *(B, A, noise(90)),
+        ops=["iir_adaptive"],
+        paths=(*PLAIN, *KERNELS),
+    ),
+]
+
+
+@parity(CASES)
+def test_parity(case, path):
+    case.check(path)
+
+
+HARD = {
+    "band": scipy.butter(4, [0.5, 4], "band", fs=1000, output="sos"),
+    "elliptic": scipy.ellip(8, 0.5, 70, [0.3, 35], "band", fs=2048, output="sos"),
+    "drift": scipy.butter(2, 0.05, "high", fs=500, output="sos"),
+    "resonator": scipy.tf2sos(*scipy.iirpeak(0.37, 1e5)),
+    "near Nyquist": scipy.butter(4, 0.9995, "high", output="sos"),
+    "gain below float32": scipy.butter(16, 1e-3, output="sos"),
+    "two launches": scipy.cheby1(20, 1, 0.2, output="sos"),
+    "integrator": np.array([[1.0, 0, 0, 1, -1, 0]]),
+    "poles at both ones": np.array([[1.0, 0, 0, 1, 0, -1]]),
+    "double integrator": np.array([[1.0, 0, 0, 1, -2, 1]]),
+    "oscillator": np.array([[1.0, 0, 0, 1, -1.2, 1]]),
+    "slowly unstable": np.array([[1.0, 0, 0, 1, -1.0001, 0]]),
+}
+
+
+@pytest.mark.parametrize("path", ["portable", *KERNELS])
+@pytest.mark.parametrize("name", HARD)
+def test_hard_filters_match_float64(name, path):
+    x = np.random.default_rng(1).standard_normal(200_000, np.float32)
+    with on_path(path):
+        assert_close(signal.sosfilt(HARD[name], x), scipy.sosfilt(HARD[name], np.float64(x)), 2e-5)
+
+
+@pytest.mark.parametrize("path", ["portable", *KERNELS])
+def test_an_unstable_filter_keeps_silence_silent(path):
+    x = np.r_[np.zeros(30_000), noise(40)]
+    with on_path(path):
+        assert_close(signal.lfilter([1], [1, -2.5, 1], x), scipy.lfilter([1], [1, -2.5, 1], x), 2e-5)
+
+
+def test_a_transfer_function_that_float32_would_make_unstable():
+    x = np.sin(2 * np.pi * 440 / 16000 * np.arange(16000))
+    expected = scipy.sosfilt(scipy.butter(5, 48, "high", fs=16000, output="sos"), x)
+    assert_close(signal.lfilter(*scipy.butter(5, 48, "high", fs=16000), x), expected, 2e-5)
+
+
+def test_filtfilt_of_a_constant_and_its_shortest_input():
+    assert_close(signal.filtfilt(B, A, np.ones(20)), np.ones(20), 1e-6)
+    assert_close(signal.filtfilt(B, A, np.ones(13)), np.ones(13), 1e-6)
+    with pytest.raises(ValueError, match="greater than padlen, which is 12"):
+        signal.filtfilt(B, A, np.ones(12))
+
+
+def test_a_large_offset_costs_zero_phase_filters_no_precision():
+    x = np.float32(noise(20_000) + 1000)
+    expected = scipy.sosfiltfilt(HARD["band"], np.float64(x))
+    assert_close(signal.sosfiltfilt(HARD["band"], x), expected, 2e-5)
+
+
+@pytest.mark.parametrize("path", KERNELS)
+@pytest.mark.parametrize(
+    ("function", "coefficients", "state"),
+    [
+        ("sosfilt", [SOS], (2, 2)),
+        ("sosfilt", [HARD["band"]], (4, 2)),
+        ("sosfilt", [HARD["elliptic"]], (8, 2)),
+        ("lfilter", scipy.butter(5, 48, "high", fs=16000), (5,)),
+        ("lfilter", scipy.butter(2, [0.2, 0.3], "band"), (4,)),
+    ],
+)
+def test_streaming_equals_one_call(function, coefficients, state, path):
+    x, zi, pieces = np.float32(noise(8000)), mx.zeros(state), []
+    with on_path(path):
+        for chunk in np.split(x, range(1, 8000, 97)):
+            y, zi = getattr(signal, function)(*coefficients, chunk, zi=zi)
+            pieces.append(y)
+    assert_close(mx.concatenate(pieces), getattr(scipy, function)(*coefficients, np.float64(x)), 2e-5)
+
+
+def test_the_state_is_float32_unless_that_would_show():
+    assert signal.sosfilt(SOS, noise(9), zi=np.zeros((2, 2)))[1].dtype == mx.float32
+    assert signal.sosfilt(HARD["band"], noise(9), zi=np.zeros((4, 2)))[1].dtype == mx.float64
+    with pytest.raises(ValueError, match="use sosfilt"):
+        signal.lfilter(*scipy.butter(5, 48, "high", fs=16000), noise(9) + 1j, zi=np.zeros(5))
+
+
+ROOT = st.sampled_from([0, 0.5, -0.5, 0.9, 1, -1, 0.6 + 0.6j, 0.95j, -0.3 + 0.2j])
+
+
+def polynomial(roots):
+    return np.atleast_1d(np.poly([*roots, *(np.conj(r) for r in roots if np.iscomplex(r))]))
+
+
+@given(
+    zeros=st.lists(ROOT, max_size=3),
+    poles=st.lists(ROOT, max_size=2),
+    delay=st.integers(0, 2),
+    length=st.integers(1, 90),
+)
+def test_any_transfer_function_with_any_state(zeros, poles, delay, length):
+    b, a = np.r_[np.zeros(delay), 3 * polynomial(zeros)], 2 * polynomial(poles)
+    x, zi = np.split(
+        np.random.default_rng(length).standard_normal(length + max(len(b), len(a)) - 1), [length]
+    )
+    results, expected = signal.lfilter(b, a, x, zi=zi), scipy.lfilter(b, a, x, zi=zi)
+    assert_close(mx.concatenate([y.astype(mx.float32, mx.cpu) for y in results]), np.hstack(expected), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("b", "a"),
+    [
+        (polynomial([0.5] * 4), polynomial([0.5] * 4)),
+        (np.zeros(4), A),
+        (scipy.firwin(41, 0.5), [1, -0.9]),
+        (scipy.firwin(301, 0.3), A),
+        ([1], np.r_[1, noise(80) / 100]),
+    ],
+    ids=["all cancel", "zero", "taps ending near zero", "long numerator", "long denominator"],
+)
+def test_awkward_transfer_functions(b, a):
+    x, zi = noise(1000), noise(max(len(a), len(b)) - 1)
+    for result, expected in zip(signal.lfilter(b, a, x, zi=zi), scipy.lfilter(b, a, x, zi=zi), strict=True):
+        assert_close(mx.concatenate([result, mx.ones(1)]), np.r_[expected, 1], 2e-5)
+    assert_close(signal.filtfilt(b, a, x), scipy.filtfilt(b, a, x), 2e-5)
+
+
+@pytest.mark.parametrize("path", ["portable", "emulator", *KERNELS])
+def test_a_nan_spoils_only_later_samples_of_its_row(path):
+    x = noise((2, 20_000))
+    x[0, 5003] = np.nan
+    with on_path(path):
+        assert_close(signal.sosfilt(SOS, x), scipy.sosfilt(SOS, x), 2e-5)
+
+
+@pytest.mark.parametrize("path", KERNELS)
+def test_transforms(path):
+    x = mx.array(np.float32(noise((3, 2, 200))))
+    sos = mx.array(np.float32([scipy.butter(4, cutoff, output="sos") for cutoff in (0.003, 0.2, 0.7)]))
+    each = [scipy.sosfiltfilt(s, row) for s, row in zip(wide(sos), wide(x), strict=True)]
+    with on_path(path):
+        for transform in (mx.vmap, mx.compile, lambda f: lambda v: mx.jvp(f, [v], [v])[1][0]):
+            y = transform(lambda v: signal.sosfiltfilt(SOS, v))(x)
+            assert_close(y, scipy.sosfiltfilt(SOS, wide(x)), 2e-5)
+        assert_close(mx.vmap(signal.sosfiltfilt)(sos, x), np.array(each), 2e-5)
+        assert_close(mx.compile(signal.sosfiltfilt)(sos[0], x[0]), each[0], 2e-5)
+
+
+@pytest.mark.parametrize("path", KERNELS)
+def test_a_compiled_gradient_fits_a_filter(path):
+    x = mx.array(np.float32(noise(300)))
+    wanted = mx.array(np.float32(scipy.lfilter([0.5, 0, 0], [1, -0.5, 0.2], wide(x))))
+    with on_path(path):
+        gradient = mx.compile(mx.grad(lambda a: mx.square(signal.biquad(x, [0.5, 0, 0], a) - wanted).mean()))
+        a = mx.array([1.0, 0.0, 0.0])
+        for _ in range(100):
+            mx.eval(a := a - 0.2 * gradient(a))
+    assert_close(a, [1, -0.5, 0.2], 1e-2)
+
+
+def test_a_narrow_filter_held_by_a_model_converts_accurately():
+    sos, x = mx.array(np.float32(HARD["band"])), mx.array(np.float32(noise(5000)))
+    program = mlxbridge.convert(lambda v: signal.sosfilt(sos, v), x, precision="float32", verify=False)
+    assert [segment.backend for segment in program.plan.segments] == ["coreml"]
+    assert_close(program(x), scipy.sosfilt(wide(sos), wide(x)), 2e-5)
+
+
+def test_a_filter_is_designed_once():
+    signal.lfilter(B, A, noise(9))
+    misses = design.cache_info().misses
+    with recording() as ran:
+        signal.lfilter(B.copy(), list(A), noise((2, 50)))
+    assert design.cache_info().misses == misses
+    assert [name for name, _ in ran] == ["iir"]
+
+
+@pytest.mark.parametrize("shape", [(0,), (2, 0), (0, 50)])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda s, x: s.sosfilt(SOS, x),
+        lambda s, x: s.lfilter(B, A, x),
+        lambda s, x: s.lfilter(B, 1, x),
+        lambda s, x: s.filtfilt(B, A, x),
+        lambda s, x: s.sosfiltfilt(SOS, x),
+        lambda s, x: s.decimate(x, 2),
+        lambda s, x: s.decimate(x, 2, ftype="fir"),
+        lambda s, x: s.upfirdn(B, x, 2, 1),
+        lambda s, x: s.resample_poly(x, 2, 3, axis=-1),
+        lambda s, x: s.fftconvolve(x, np.ones((2,) * x.ndim)),
+    ],
+)
+def test_empty_input_is_treated_as_in_scipy(call, shape):
+    try:
+        expected = call(scipy, np.zeros(shape))
+    except ValueError:
+        with pytest.raises(ValueError, match=r"empty|padlen"):
+            call(signal, np.zeros(shape))
+    else:
+        assert_close(call(signal, np.zeros(shape)), expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: signal.sosfilt(2 * SOS, noise(9)), ValueError, "should be all ones"),
+        (lambda: signal.sosfilt(mx.array(2 * SOS), noise(9)), ValueError, "should be all ones"),
+        (lambda: signal.sosfilt(SOS, noise(9), axis=1), ValueError, "out of bounds"),
+        (lambda: signal.sosfilt(SOS, 1.0), ValueError, "at least 1-D"),
+        (lambda: signal.lfilter(B, [0, 1], noise(9)), ValueError, "must not be zero"),
+        (lambda: signal.lfilter(B, np.ones(2000), noise(9)), ValueError, "the limit is"),
+        (lambda: signal.biquad(noise(9), B, A), ValueError, "three coefficients"),
+        (lambda: signal.filtfilt([1], [1, -1], noise(9)), np.linalg.LinAlgError, "pole at 1"),
+        (lambda: signal.filtfilt(B, A, noise(50), padtype="zeros"), ValueError, "padtype"),
+        (lambda: signal.filtfilt(mx.array(B), A, noise(50), method="gust"), TypeError, "MLX arrays"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
