@@ -1,6 +1,6 @@
 """Run Apple's op tests, from the installed coremltools, against the simulator.
 
-    python scripts/check_simulator.py                   # every case: about an hour
+    python scripts/check_simulator.py                   # every case: some twenty minutes
     python scripts/check_simulator.py --sample 3        # three cases of each test
     python scripts/check_simulator.py -k Conv -x        # other arguments go to pytest
 
@@ -9,6 +9,7 @@ tolerance is far tighter. Cases that use an op which the simulator lacks are ski
 """
 
 import argparse
+import gc
 import os
 import random
 import sys
@@ -27,7 +28,6 @@ from mlxbridge.coreml.simulator.table import OPS
 from mlxbridge.coreml.stored import PackageError
 
 APPLES_TESTS = Path(fake_mac.ct.__file__).parent / "converters" / "mil" / "mil" / "ops" / "tests"
-NOT_SIMULATED = ("test_random.py", "test_recurrent.py", "test_image_resizing.py")
 ops_run: set[str] = set()
 
 
@@ -73,6 +73,9 @@ class Plugin:
         pick = random.Random(0).sample
         items[:] = [item for cases in by_test.values() for item in pick(cases, min(len(cases), self.sample))]
 
+    def pytest_collection_finish(self):
+        gc.freeze()  # coremltools collects garbage in every conversion, and would walk all the cases
+
     def pytest_runtest_logreport(self, report):
         if report.when == "call":
             self.passed_by_op.update(ops_run if report.passed else ())
@@ -92,7 +95,7 @@ def main():
     import coremltools.converters.mil.testing_utils  # noqa: F401  (so that it is patched too)
 
     fake_mac.install(pytest.MonkeyPatch(), Proxy)
-    files = [str(path) for path in sorted(APPLES_TESTS.glob(options.files)) if path.name not in NOT_SIMULATED]
+    files = [str(path) for path in sorted(APPLES_TESTS.glob(options.files))]
     with tempfile.TemporaryDirectory() as tempfile.tempdir:  # each case leaves a package behind
         quiet = ["-q", "-c", os.devnull, "-p", "no:cacheprovider", "-W", "ignore", "--show-capture=no"]
         return pytest.main(

@@ -158,6 +158,8 @@ class Package:
             raise PackageError(f"function {name!r} has no body")
         block = _Parser(self._store, {}).block(message.block_specializations[message.opset], message.inputs)
         features = [*description.input, *description.output]
+        if {v.name for v in block.inputs if not v.is_state} != {f.name for f in description.input}:
+            raise PackageError("its description does not list the inputs of its program")
         return Function(
             name,
             int(message.opset.removeprefix("CoreML")),
@@ -180,7 +182,7 @@ def _features(descriptions: Iterable[Any], values: Iterable[Value]) -> tuple[Fea
         value, array = by_name.get(description.name), description.type.multiArrayType
         if (
             value is None
-            or dtypes.get(array.dataType, value.dtype) != value.dtype
+            or dtypes.get(array.dataType) != value.dtype
             or (array.shape and value.shape and not fits(tuple(array.shape), value.shape))
         ):
             raise PackageError(f"its description of {description.name!r} does not match its program")

@@ -108,7 +108,10 @@ class Store:
 
     def _blob(self, name: str, offset: int, dtype: DType) -> memoryview:
         if name not in self._files:
-            with inside(self._folder, name.removeprefix("@model_path/")).open("rb") as file:
+            path = inside(self._folder, name.removeprefix("@model_path/"))
+            if not path.stat().st_size:
+                raise PackageError("its weight file is truncated")
+            with path.open("rb") as file:
                 self._files[name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         mapped = self._files[name]
         if offset + _BLOB_HEADER.size > len(mapped):

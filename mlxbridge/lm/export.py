@@ -47,10 +47,9 @@ def convert_cached(model: LanguageModel, context: int, chunk: int = 64, **option
         return step(model.model, input_ids, position, cache)
 
     session = Session(prefill, decode, empty_cache(model.model, context), chunk, context)
-    ids = [0] * chunk
-    if options.get("verify", True):
-        options.get("progress", lambda stage: None)("Checking the cache against mlx-lm's")
-        ids = _warm_up(model, session)
+    if progress := options.get("progress"):
+        progress("Checking the cache against mlx-lm's")
+    ids = _warm_up(model, session)
     names = [f"new_{name}" for name in session.cache]
     examples = {
         "decode": Example(decode, session.arguments(ids[:1], 1), output_names=["logits", *names]),

@@ -4,7 +4,6 @@ import inspect
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import cache
-from importlib import import_module
 from os import PathLike
 from typing import Any
 
@@ -14,9 +13,6 @@ from mlxbridge.coreml.reader import Block, Op, Package, Value, fits, read_packag
 from mlxbridge.coreml.simulator.half import rounded, widened
 from mlxbridge.coreml.simulator.table import OPS, Array
 from mlxbridge.coreml.stored import DTYPES_BY_NAME, PackageError
-
-for _family in ("compressed", "elementwise", "indexing", "layout", "linear", "reductions", "windows"):
-    import_module(f"{__package__}.{_family}")
 
 Observer = Callable[[Op, str, Array], None]
 Values = MutableMapping[Value, Array]
@@ -77,7 +73,7 @@ class Simulator:
         if value.stored is not None:
             array = value.stored.array()
             return array.item() if value.dtype == "string" else array if narrow else widened(array)
-        if value.is_constant:
+        if value in self._compressed:
             op = self._compressed[value]
             return self._results(op, values)[op.outputs.index(value)]
         return values[value]
@@ -87,14 +83,14 @@ class Simulator:
             return self._control(op, values)
         entry = OPS[op.type]
         arguments: dict[str, Any] = {"opset": self.function.opset} if _takes_opset(op.type) else {}
-        for parameter, operands in op.inputs.items():
-            arrays = [self._fetch(operand, values, parameter in entry.narrow) for operand in operands]
-            arguments[parameter] = arrays if parameter in _TUPLES else arrays[0]
         try:
+            for parameter, operands in op.inputs.items():
+                arrays = [self._fetch(operand, values, parameter in entry.narrow) for operand in operands]
+                arguments[parameter] = arrays if parameter in _TUPLES else arrays[0]
             results = entry.run(**arguments)
             pairs = zip(results if isinstance(results, tuple) else (results,), op.outputs, strict=True)
             return [_as_declared(np.asarray(result), value, entry.exact) for result, value in pairs]
-        except (LookupError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise PackageError(f"{op.type} {op.name!r} failed in the simulator: {error}") from error
 
     def _control(self, op: Op, values: Values) -> list[Array]:

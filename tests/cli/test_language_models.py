@@ -1,0 +1,103 @@
+"""The commands, given mlx-lm folders."""
+
+import json
+import shutil
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+from small_models import save_model
+
+import mlxbridge
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save_model(tmp_path / "small.v2", "llama", mx.bfloat16)
+
+
+def test_several_lengths_agree_with_mlx_on_new_text(run, model):
+    assert run("convert", model, "--seq-len", "8,16", "--precision", "float32").status == 0
+    Path("text").write_text("\ufeffIt was late, and the café had closed.\r\n", newline="")
+    found = run("verify", "small.v2.mlpackage", model, "--text", "text", "--json").json["functions"]
+    assert {name: (f["tokens"], f["top1_agreement"]) for name, f in found.items()} == {
+        "length_8": (39, 1),
+        "length_16": (39, 1),
+    }
+
+
+@pytest.mark.parametrize("form", ["--seq-len", "--context"])
+def test_verify_fails_for_another_model(run, model, form):
+    run("convert", model, form, 32, "-o", "m.mlpackage", "--no-verify")
+    assert run("verify", "m.mlpackage", model, "--min-agreement", 90).status == 0
+    result = run("verify", "m.mlpackage", save_model(Path("other"), "llama", rope_theta=2.0))
+    assert result.status == 1 and "below the required 97%" in result.out
+
+
+def test_generate_streams_mlx_lms_text(run, tmp_path):
+    model = save_model(tmp_path / "model", "sliding")
+    template = "{{ '<user>' + messages[0].content + '<bot>' }}"
+    (model / "chat_template.jinja").write_text(template)
+    run("convert", model, "--context", 64, "--chunk", 8, "--precision", "float32", "-o", "m.mlpackage")
+    reference = mlx_lm.load(str(model))
+    shutil.rmtree(model)
+
+    chat = run("generate", "m.mlpackage", "Hello", "--max-tokens", 32)
+    assert chat.out == mlx_lm.generate(*reference, "<user>Hello<bot>", max_tokens=32) + "\n"
+    raw = run("generate", "m.mlpackage", "x" * 60, "--raw", "--json")
+    assert (raw.json["stop"], len(raw.json["tokens"])) == ("context", 5)
+    assert "context of 64 is full" in raw.err
+    assert "do not fit the context of 64" in run("generate", "m.mlpackage", "x" * 60).error
+    assert "prompt is empty" in run("generate", "m.mlpackage", "", "--raw").error
+    sampled = [
+        run("generate", "m.mlpackage", "a", "--temperature", 2, "--seed", seed).out for seed in (1, 1, 2)
+    ]
+    assert sampled[0] == sampled[1] != sampled[2]
+
+
+def test_generate_needs_a_cache_and_its_own_tokenizer(run, model):
+    run("convert", model, "--seq-len", 8, "-o", "plain.mlpackage", "--no-verify")
+    assert "--context" in run("generate", "plain.mlpackage", "a").error
+    run("convert", model, "--context", 8, "-o", "a.mlpackage", "--no-verify")
+    run("convert", save_model(Path("other"), "sliding"), "--context", 8, "-o", "b.mlpackage", "--no-verify")
+    shutil.rmtree("a.tokenizer")
+    assert "is missing" in run("generate", "a.mlpackage", "a").error
+    assert run("generate", "a.mlpackage", "a", "--tokenizer", model).status == 0
+    Path("b.tokenizer").rename("a.tokenizer")
+    assert "belongs to another model" in run("generate", "a.mlpackage", "a").error
+
+
+def test_a_tokenizer_folder_is_replaced_only_if_it_is_ours(run, model):
+    command = "convert", model, "--context", 8, "-o", "m.mlpackage", "--no-verify"
+    assert run(*command).status == run(*command).status == 0
+    Path("m.tokenizer/notes.txt").write_text("mine")
+    assert "did not write" in run(*command).error
+    assert Path("m.tokenizer/notes.txt").read_text() == "mine"
+
+
+def test_a_models_code_runs_only_on_request(run, model):
+    (model / "own.py").write_text(
+        "open('ran', 'w').close()\nfrom mlx_lm.models.llama import Model, ModelArgs"
+    )
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"model_file": "own.py"}))
+    assert "--trust-remote-code" in run("convert", model, "--seq-len", 4).error
+    assert not Path("ran").exists()
+    assert run("convert", model, "--seq-len", 4, "--trust-remote-code").status == 0
+    assert Path("ran").exists()
+
+
+@pytest.mark.filterwarnings("ignore::mlxbridge.coreml.runner.SimulatorWarning")
+def test_a_quantised_model_keeps_its_size_or_fits_the_neural_engine(run, model):
+    mlx_lm.convert(str(model), "four_bits", quantize=True, q_group_size=32)
+    sizes, shares = [], []
+    for options in ([], ["--compress", "keep"]):
+        result = run("convert", "four_bits", "--seq-len", 8, "-o", "m.mlpackage", "--json", *options).json
+        assert result["verification"]["error"] < 0.02
+        sizes.append(result["weights"][0]["stored_bytes"])
+        (segment,) = run("inspect", "m.mlpackage", "--json").json["functions"]["main"]["segments"]
+        shares.append(segment["neural_engine_estimate"]["share_of_work"])
+    assert sizes[1] < 0.4 * sizes[0]
+    assert shares[0] == 1 and shares[1] < 0.1
+    assert mlxbridge.load("m.mlpackage").outputs[0].name == "logits"
