@@ -16,7 +16,7 @@ def host(x):
 
 
 def load_in_coremltools(package):
-    """Rebuild the program with coremltools, which checks each op's parameters and infers its result's type."""
+    """Rebuild the program with coremltools, which checks each op's parameters and result type."""
     model = import_coremltools().models.MLModel(str(package), skip_model_load=True)
     spec = model.get_spec()
     loader = importlib.import_module("coremltools.converters.mil.frontend.milproto.load")

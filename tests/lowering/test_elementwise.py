@@ -48,8 +48,8 @@ def reference(name, *inputs):
 
 @pytest.mark.parametrize(
     "name",
-    """abs arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh erf erfinv exp expm1 floor isfinite isinf
-    isnan log log10 log1p log2 negative reciprocal round rsqrt sigmoid sign sin sinh sqrt square tan
+    """abs arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh erf erfinv exp expm1 floor isfinite
+    isinf isnan log log10 log1p log2 negative reciprocal round rsqrt sigmoid sign sin sinh sqrt square tan
     tanh""".split(),  # noqa: SIM905
 )
 def test_function_of_one(converted, name):
@@ -87,6 +87,7 @@ def test_remainder_is_exact_for_large_quotients(converted):
         (mx.logsumexp, [0.0] * 70_000, np.log(70_000), 1e-3),
         (lambda x: mx.log(mx.softmax(x)), [0.0, -30.0], [0, -30], 1e-4),
         (lambda x: 2**x, [3.0, -1.0], [8, 0.5], 0),
+        (lambda x: mx.array([2.0, 2.0]) ** x, [3.0, -1.0], [8, 0.5], 0),
         (lambda x: x**3, [-3.0, 2.0], [-27, 8], 0),
         (lambda x: x // 1, [1.5, -1.5], [1, -2], 0),
         (lambda x: x / 1e9, [3e4], [3e-5], 1e-3),

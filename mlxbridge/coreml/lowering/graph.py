@@ -45,8 +45,6 @@ def lower(graph: Graph, precision: str) -> Lowered:
 
 def _feature_dtype(value: Value) -> str:
     """Core ML passes only float32, float16 and int32."""
-    if value.dtype == mx.float64:
-        raise ConversionError("Core ML has no float64 inputs or outputs; cast them to float32")
     dtype = mil_dtype(value.dtype, "fp16" if value.dtype == mx.float16 else "fp32")
     return "int32" if dtype == "bool" else dtype
 
@@ -75,9 +73,11 @@ def _from_feature(x: Var, value: Value) -> Tensor:
 
 
 def _to_feature(y: Tensor, value: Value) -> Var:
+    if value.dtype == mx.float64:
+        raise ConversionError("Core ML has no float64 outputs; cast them to float32")
     y = y.stacked() if isinstance(y, Complex) else mil.cast(y, _feature_dtype(value))
     if value.dtype in integers.WIDE and not integers.within(y.bounds, mil.INT32):
         raise ConversionError(
-            f"{integers.RANGE_REASON}, which an {integers.name(value.dtype)} output does not fit"
+            f"{integers.RANGE_REASON}, which this {integers.name(value.dtype)} output does not fit"
         )
     return mil.reshape(y, _feature_shape(value))

@@ -40,12 +40,11 @@ def lower_node(node: Node, known: Mapping[Value, Tensor], floats: str) -> list[T
     """Raises Unsupported if Core ML cannot run the node."""
     rule = _rule(node)
     operands = [tensor_for(value, known, floats) for value in node.inputs]
+    if node.op == "Broadcast" and node.inputs[0].is_constant:
+        # It may be packed bits, so whether it fits int32 is for its readers to say.
+        return [rule(node, *operands)]
     for value, x in zip(node.inputs, operands, strict=True):
-        if (
-            isinstance(x, Var)
-            and value.dtype in integers.WIDE
-            and not (node.op in _QUANTISED and x.is_constant)
-        ):
+        if isinstance(x, Var) and value.dtype in integers.WIDE and not _is_packed(node, x):
             integers.require_fit(x.bounds, value.dtype)
     if (at := _WEIGHTS.get(node.op)) is not None and not node.float32:
         weight = operands[at]
@@ -54,6 +53,10 @@ def lower_node(node: Node, known: Mapping[Value, Tensor], floats: str) -> list[T
     results = rule(node, *operands, **node.attrs)
     results = results if isinstance(results, list) else [results]
     return [partwise(_settled, y, value, floats) for y, value in zip(results, node.outputs, strict=True)]
+
+
+def _is_packed(node: Node, x: Var) -> bool:
+    return node.op in _QUANTISED and x.unrepeated.is_constant
 
 
 def _rule(node: Node) -> Any:

@@ -73,14 +73,18 @@ def hadamard(node: Node, x: Var, scale: float) -> Var:
     return mil.reshape(y, x.shape) * (scale * x.shape[-1] ** 0.5)
 
 
-def _weight(dtype: str, words: Var, scales: Var, biases: Var | None = None, **layout: Any) -> Var:
-    if not all(x is None or x.is_constant for x in (words, scales, biases)):
+def _weight(dtype: str, *tables: Var, mode: str, **layout: int) -> Var:
+    """From packed words, scales and, if the mode is affine, biases."""
+    arrays: list[Any] = [x.unrepeated.data for x in tables]
+    if any(array is None for array in arrays):
         raise Unsupported("Core ML's quantised weights must be constants")
-    arrays: list[Any] = [words.data, scales.data, biases and biases.data]
-    if biases and layout["mode"] != "affine":
+    if mode != "affine" and len(arrays) > 2:
         raise Unsupported("Core ML has no quantised format with a scale for the whole tensor as well")
-    packed = Packed(*arrays, **layout)
-    return Var("const", packed.shape, dtype, data=packed, is_weight=True)
+    rows = mx.broadcast_shapes(*(array.shape[:-1] for array in arrays))
+    arrays = [mx.broadcast_to(array, (*rows, array.shape[-1])) for array in arrays]
+    packed = Packed(arrays[0], arrays[1], arrays[2] if mode == "affine" else None, mode=mode, **layout)
+    weight = Var("const", packed.shape, dtype, data=packed, is_weight=True)
+    return mil.broadcast(weight, (*tables[0].shape[:-1], packed.shape[-1]))
 
 
 def _matrices(dtype: str, tables: Any, transpose: bool, **layout: Any) -> Var:

@@ -81,7 +81,7 @@ def _build(
     def build(xs: list[Var]) -> Var:
         shape = xs[0].shape if len(xs) == 1 else np.broadcast_shapes(*(x.shape for x in xs))
         if any(x.op == "tile" for x in xs):
-            return broadcast(build([x.x if x.op == "tile" else x for x in xs]), shape)
+            return broadcast(build([x.unrepeated for x in xs]), shape)
         xs = [reshape(x, ()) if x.is_constant and x.size == 1 else aligned(x, len(shape)) for x in xs]
         lead = max(xs, key=lambda x: (x.op == "transpose", x.size))
         if plain := untransposed(xs, lead):

@@ -71,9 +71,14 @@ class Var:
         return x
 
     @property
+    def unrepeated(self) -> "Var":
+        """What this is a broadcast of, or else itself."""
+        return self.x if self.op == "tile" else self
+
+    @property
     def scalar(self) -> Any:
         """The number in a constant that holds or repeats just one, or else None."""
-        x = self.x if self.op == "tile" else self
+        x = self.unrepeated
         return x.data.item() if isinstance(x.data, mx.array) and x.size == 1 else None
 
     def operands(self) -> Iterator["Var"]:

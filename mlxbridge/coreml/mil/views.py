@@ -55,7 +55,7 @@ def broadcast(x: Var, shape: Sequence[int]) -> Var:
     shape = tuple(shape)
     if x.size == math.prod(shape):
         return reshape(x, shape)
-    return _plain_tile(aligned(x.x if x.op == "tile" else x, len(shape)), shape)
+    return _plain_tile(aligned(x.unrepeated, len(shape)), shape)
 
 
 def aligned(x: Var, rank: int) -> Var:

@@ -1,0 +1,16 @@
+"""A sample of what scripts/fuzz_conversion.py runs by the thousand."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.filterwarnings("ignore::mlxbridge.coreml.runner.SimulatorWarning")
+@pytest.mark.parametrize("seed", range(120))
+def test_random_program(monkeypatch, validate, seed):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    program = importlib.import_module("fuzz_conversion").run_case(seed)
+    for segment in program.plan.segments:
+        if segment.backend == "coreml":
+            validate(segment.package)
