@@ -18,7 +18,8 @@ def as_float(x: ArrayLike, name: str, *, allow_complex: bool = False) -> mx.arra
         if host.dtype.kind not in "biufc":
             raise TypeError(f"{name} must hold numbers, not {host.dtype}")
         narrow = np.complex64 if host.dtype.kind == "c" else np.float32
-        x = mx.array(host if host.dtype == np.float16 else host.astype(narrow, copy=False))
+        # In C order, because MLX takes no negative strides.
+        x = mx.array(np.asarray(host, np.float16 if host.dtype == np.float16 else narrow, order="C"))
     dtype = x.dtype
     if dtype in FLOATS:
         return x

@@ -6,7 +6,7 @@ import sys
 
 import mlx.core as mx
 import pytest
-from kernels import run
+from msl_snippets import run
 from parity import on_path
 
 from mlxbridge import KernelError

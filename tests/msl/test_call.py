@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernels import run
+from msl_snippets import run
 from parity import on_path, wide
 
 import mlxbridge

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from kernels import run
+from msl_snippets import run
 from parity import on_path
 
 import mlxbridge

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from kernels import columns, run
+from msl_snippets import columns, run
 from parity import wide
 
 RNG = np.random.default_rng(0)
