@@ -3,11 +3,11 @@
 constant constexpr int SIDE = 32;  // samples in a chunk, and chunks in a tile
 constant constexpr int TILE = SIDE * SIDE;
 
-// One sample: s = [[m, 1], [d, m]] s + drive.
-METAL_FUNC void advance(float m, float d, float drive1, float drive2, thread float& s1, thread float& s2) {
+// One sample: s = [[m, 1], [d, m]] s + b u.
+METAL_FUNC void advance(float m, float d, float b1, float b2, float u, thread float& s1, thread float& s2) {
   const float before = s1;
-  s1 = m * before + (s2 + drive1);
-  s2 = m * s2 + (d * before + drive2);
+  s1 = m * before + (b1 * u + s2);
+  s2 = d * before + (m * s2 + b2 * u);
 }
 
 // Many samples without input: state = matrix state. No section depends on a later one.

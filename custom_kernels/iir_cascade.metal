@@ -75,7 +75,7 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
     if (reports) {
       GPU_UNROLL for (int j = 0; j < SIDE; ++j) {
         const float input = u[j][final_chunk % HELD];
-        if (j < tail) advance(m, d, b1 * input, b2 * input, final1, final2);
+        if (j < tail) advance(m, d, b1, b2, input, final1, final2);
       }
     }
 
@@ -85,7 +85,7 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
       SIMD_LOOP for (int k = 0; k < HELD; ++k) {
         const float input = u[j][k];
         u[j][k] = c1 * s1[k] + (c2 * s2[k] + gain * input);
-        advance(m, d, b1 * input, b2 * input, s1[k], s2[k]);
+        advance(m, d, b1, b2, input, s1[k], s2[k]);
       }
     }
 
@@ -122,7 +122,7 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
 
     if (reports) {
       float free1 = s1[final_chunk % HELD], free2 = s2[final_chunk % HELD];
-      for (int j = 0; j < tail; ++j) advance(m, d, 0.0f, 0.0f, free1, free2);
+      for (int j = 0; j < tail; ++j) advance(m, d, b1, b2, 0.0f, free1, free2);
       state_out[row * ORDER + 2 * section] = final1 + free1;
       state_out[row * ORDER + 2 * section + 1] = final2 + free2;
     }

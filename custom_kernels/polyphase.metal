@@ -15,7 +15,7 @@ const auto weights = bank + size_t(strip) * width * STRIP;
 const auto strip_firsts = firsts + strip * STRIP;  // the first sample of block 0 that each output reads
 
 threadgroup float stage[LINES][COLUMNS + 1];
-threadgroup float4 staged_taps[COLUMNS * STRIP / 4];  // a CPU reads them where they are
+threadgroup float4 staged_taps[COLUMNS * STRIP / 4];
 threadgroup long window_at[LINES], result_at[LINES];
 threadgroup int2 inside[LINES];  // the part of the window that lies in the row
 threadgroup int results[LINES];
@@ -35,14 +35,20 @@ float sums[HELD][STRIP];
 UNROLL for (int k = 0; k < HELD; ++k)
   UNROLL for (int p = 0; p < STRIP; ++p) sums[k][p] = 0.0f;
 
-for (int base = 0; base < width; base += COLUMNS) {
+// One lane gains nothing from staging, so away from the ends of a row it reads the samples in place.
+bool in_place = LANES == 1;
+for (int k = 0; in_place && k < HELD; ++k) in_place = inside[k].x == 0 && inside[k].y == width;
+if (in_place) {
+  for (long w = 0; w < width; ++w)
+    UNROLL for (int k = 0; k < HELD; ++k)
+      UNROLL for (int p = 0; p < STRIP; ++p) sums[k][p] += (weights + w * STRIP)[p] * (x + window_at[k])[w];
+}
+
+for (int base = 0; !in_place && base < width; base += COLUMNS) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
   const int columns = min(COLUMNS, width - base);  // a multiple of 4
-  const auto chunk = weights + size_t(base) * STRIP;
-  if constexpr (LANES > 1) {
-    UNROLL for (int i = lane; i < lane + COLUMNS * STRIP / 4; i += LANES)
-      if (i < columns * STRIP / 4) staged_taps[i] = load4(chunk + 4 * i);
-  }
+  GPU_UNROLL for (int i = lane; i < lane + COLUMNS * STRIP / 4; i += LANES)
+    if (i < columns * STRIP / 4) staged_taps[i] = load4(weights + size_t(base) * STRIP + 4 * i);
   // Loading a batch before storing any of it keeps the loads in flight together.
   constexpr int BATCH = LANES == 1 ? 1 : 16, EACH = COLUMNS / LANES;
   for (int line = 0; line < LINES; line += BATCH) {
@@ -60,19 +66,11 @@ for (int base = 0; base < width; base += COLUMNS) {
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  constexpr int DEEP = LANES == 1 ? 1 : 4;
-  for (int column = 0; column < columns; column += DEEP) {
-    UNROLL for (int w = column; w < column + DEEP; ++w) {
-      UNROLL for (int k = 0; k < HELD; ++k) {
-        const float sample = stage[k * LANES + lane][w];
-        if constexpr (LANES == 1) {
-          UNROLL for (int p = 0; p < STRIP; ++p) sums[k][p] += (chunk + w * STRIP)[p] * sample;
-        } else {
-          UNROLL for (int p = 0; p < STRIP; ++p) sums[k][p] += staged_taps[(w * STRIP + p) / 4][p % 4] * sample;
-        }
-      }
-    }
-  }
+  for (int column = 0; column < columns; column += 4)
+    GPU_UNROLL for (int w = column; w < column + 4; ++w)
+      UNROLL for (int k = 0; k < HELD; ++k)
+        UNROLL for (int p = 0; p < STRIP; ++p)
+          sums[k][p] += staged_taps[(w * STRIP + p) / 4][p % 4] * stage[k * LANES + lane][w];
 }
 
 threadgroup_barrier(mem_flags::mem_threadgroup);

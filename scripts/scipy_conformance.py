@@ -39,7 +39,20 @@ class Reason(NamedTuple):
     why: str
 
 
-REASONS = ()
+REASONS = (
+    Reason(r"TestCorrelateReal::.*int\d", False, "asks for an integer result; integers become float32"),
+    Reason(
+        "test_invalid_params|test_lfilter_notimplemented_input",
+        False,
+        "asks `lfilter` to refuse integers, which become float32",
+    ),
+    Reason("test_fft_nan", True, "asks for a warning about a NaN, which a lazy result cannot give"),
+    Reason(
+        "test_roundtrip_nola_not_cola",
+        True,
+        "windows that barely overlap magnify the float32 rounding of the spectra to 3e-5",
+    ),
+)
 UNEXPLAINED = Reason("", True, "unexplained")
 
 
@@ -50,7 +63,8 @@ class Substitution:
         self.sample = sample
         self.functions = {name: self._adapted(name) for name in NAMES}
         self.called, self.input_peak = False, 0.0
-        self.passed, self.failed = 0, []
+        self.passed: list[str] = []
+        self.failed: list[str] = []
 
     def _adapted(self, name: str) -> Callable[..., Any]:
         ours, theirs = getattr(mlxbridge.signal, name), getattr(scipy.signal, name)
@@ -102,17 +116,15 @@ class Substitution:
             for key, value in parameters.items():
                 if callable(value) and getattr(value, "__name__", None) in self.functions:
                     parameters[key] = self.functions[value.__name__]
-        items[:] = items[:: self.sample]
+        # The tests of `convolve2d` need gigabytes, and call nothing of ours.
+        items[:] = [item for item in items if "TestConvolve2d" not in item.nodeid][:: self.sample]
 
     def pytest_runtest_setup(self) -> None:
         self.called = False
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call" and self.called and not report.skipped:
-            if report.passed:
-                self.passed += 1
-            else:
-                self.failed.append(report.nodeid.partition("::")[2])
+            (self.passed if report.passed else self.failed).append(report.nodeid.partition("::")[2])
 
 
 def _peak(values: Any) -> float:
@@ -129,7 +141,7 @@ def _like(result: Any, model: Any) -> Any:
     return values.astype(dtype) if same_field else values
 
 
-def report(passed: int, failed: list[str]) -> bool:
+def report(passing: list[str], failed: list[str]) -> bool:
     """Print the share that passed and why the others did not. Returns whether that is good enough."""
     groups = Counter(
         (next((r for r in REASONS if re.search(r.tests, test)), UNEXPLAINED), test.partition("[")[0])
@@ -138,11 +150,13 @@ def report(passed: int, failed: list[str]) -> bool:
     print("\n| Tests | Failing | Applies | Reason |\n|---|---|---|---|")
     for (reason, test), count in sorted(groups.items()):
         print(f"| {test} | {count} | {'yes' if reason.applies else 'no'} | {reason.why} |")
-    total = passed + len(failed)
+    passed, total = len(passing), len(passing) + len(failed)
+    functions = {test.partition("[")[0] for test in passing + failed}
     applicable = passed + sum(count for (reason, _), count in groups.items() if reason.applies)
     print(
         f"\nSciPy {scipy.__version__}: {passed} of {total} tests pass ({passed / max(total, 1):.1%}), "
-        f"which is {passed / max(applicable, 1):.1%} of the {applicable} that apply."
+        f"which is {passed / max(applicable, 1):.1%} of the {applicable} that apply. Counting each "
+        f"test function once, {len(functions - {test for _, test in groups})} of {len(functions)} pass in full."
     )
     return passed >= max(REQUIRED_SHARE * applicable, 1) and all(r is not UNEXPLAINED for r, _ in groups)
 

@@ -68,7 +68,7 @@ def known(values: Values) -> np.ndarray | None:
 
 
 def on_device(table: np.ndarray) -> mx.array:
-    """A kernel's table as float32 or int32. CUDA would leave an array made from NumPy in the host's memory."""
+    """A kernel's table, as float32 or int32. CUDA leaves an array made from NumPy in host memory."""
     host = mx.array(np.ascontiguousarray(table, np.float32 if table.dtype.kind == "f" else np.int32))
     if mx.default_device().type == mx.gpu:
         mx.eval(copy := host + 0)
