@@ -11,11 +11,12 @@ import mlx.core as mx
 from mlxbridge import op
 from mlxbridge.errors import ConversionError
 from mlxbridge.graph.exporter import NotExportable, kernel_init_values, read_graph, with_placeholders
-from mlxbridge.graph.intercept import CustomRules, RuleUsed, intercepting
+from mlxbridge.graph.intercept import intercepting, reaching_everywhere
 from mlxbridge.graph.ir import Graph
 from mlxbridge.graph.kernels import call_of
 from mlxbridge.graph.modules import ModuleWatcher
 from mlxbridge.graph.recorder import Recorder, alias
+from mlxbridge.graph.stand_ins import OPAQUE, CustomRules, RuleUsed
 
 FlatFunction = Callable[..., mx.array | Sequence[mx.array]]
 
@@ -36,9 +37,11 @@ def capture(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
         # Some modules settle on their first call, by clipping a weight or extending a table.
         return _capture_with_rules(fn, inputs)
     except NotExportable:
-        # The culprit may lie behind a lazy constant, as from mx.load, which a real run evaluates.
+        # The culprit is behind a lazy constant, as from mx.load, which a real run evaluates; or it came
+        # from a function that was imported by name.
         run_guarded(fn, inputs)
-        return _capture_with_rules(fn, inputs)
+        with reaching_everywhere():
+            return _capture_with_rules(fn, inputs)
 
 
 def run_guarded(fn: FlatFunction, inputs: Sequence[mx.array]) -> list[mx.array]:
@@ -83,12 +86,16 @@ def _capture(fn: FlatFunction, inputs: Sequence[mx.array], custom_rules: CustomR
     except ValueError as error:
         _explain(error)
         raise
-    nodes, values = read_graph(recorder.arrays) if recorder.arrays else ([], [])
+    nodes, values = read_graph(recorder.arrays)
     recorder.annotate(nodes, values)
     for value in values[given]:
         value.data = None
     graph = Graph(values[given], nodes, values[results]).pruned()
     if kernels := [node for node in graph.nodes if node.op == "CustomKernel"]:
+        if any(OPAQUE in node.attrs["name"] for node in kernels):
+            raise ConversionError(
+                "A custom gradient cannot be captured beside an op that MLX does not export"
+            )
         zeros = [mx.zeros(x.shape, x.dtype) for x in inputs]
         outputs = with_placeholders(lambda _: _results(fn, Recorder(), custom_rules, zeros), [])
         for node, init_value in zip(kernels, kernel_init_values(kernels, outputs), strict=True):

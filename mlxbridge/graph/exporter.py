@@ -49,6 +49,8 @@ def read_graph(arrays: Sequence[mx.array]) -> tuple[list[Node], list[Value]]:
     What the first array needs comes first, then what else the second needs, and so on. Every leaf,
     placeholders included, is given as a constant.
     """
+    if not arrays:
+        return [], []
     values: dict[str, Value] = {}
     nodes: list[Node] = []
     wanted: list[str] = []
@@ -111,12 +113,22 @@ def under_transform(arrays: Sequence[mx.array]) -> bool:
 
 
 def same_arrays(first: Sequence[mx.array], second: Sequence[mx.array]) -> bool:
-    """Whether each pair is one and the same array inside MLX. Python's `is` misses `x += 1`."""
-    events: list[dict[str, Any]] = []
-    mx.eval(second)
-    mx.export_function(events.append, lambda x: [x, *first, *second], mx.array(0))
-    names = next(event["outputs"] for event in events if event["type"] == "outputs")[1:]
-    return bool(names[: len(first)] == names[len(first) :])
+    """Whether each pair is known to be one array inside MLX. Python's `is` misses `x += 1`."""
+    try:
+        values = read_graph([*first, *second])[1]
+    except NotExportable:
+        return False
+    return values[: len(first)] == values[len(first) :]
+
+
+def are_casts(arrays: Sequence[mx.array]) -> list[bool]:
+    """For each array, whether it is a lazy cast of one that is evaluated."""
+    try:
+        nodes, values = read_graph(arrays)
+    except NotExportable:
+        return [False] * len(arrays)
+    casts = {node.output for node in nodes if node.op == "AsType" and node.inputs[0].is_constant}
+    return [value in casts for value in values]
 
 
 def _on_deep_stack(work: Callable[[], None]) -> None:

@@ -43,7 +43,7 @@ def mark_float32(graph: Graph) -> None:
 def with_finite_masks(graph: Graph) -> Graph:
     """In float16 the usual mask values are minus infinity, which turns a fully masked row into NaN."""
     masks, nodes = _masks(graph), []
-    finite = {x: Value.constant(mx.maximum(x.data, MASKED)) for _, x in masks if x.data is not None}
+    finite = {x: Value.constant(mx.maximum(x.array(), MASKED)) for _, x in masks}
     for node in graph.nodes:
         inputs = tuple(finite[x] if (node, x) in masks and not node.float32 else x for x in node.inputs)
         nodes.append(node if inputs == node.inputs else replace(node, inputs=inputs))
@@ -82,7 +82,7 @@ def _mark(nodes: Iterable[Node]) -> None:
 
 
 def _out_of_range(x: Value) -> bool:
-    if x.data is None or not x.is_inexact or x.dtype == mx.float16 or not x.size:
+    if x.data is None or not x.is_inexact or x.data.dtype == mx.float16 or not x.size:
         return False
     largest = peak(x.data)
     return largest > LARGEST or 0 < largest < SMALLEST_NORMAL

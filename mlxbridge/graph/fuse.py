@@ -58,7 +58,14 @@ def _linear(matmul: Node, followers: list[Node], bias: mx.array | None) -> list[
     float32 = any(node.float32 for node in (matmul, *followers))
     return [
         replace(matmul, op="Reshape", inputs=(x,), outputs=(rows,)),
-        Node("Linear", (rows, *map(Value.constant, parameters)), (y,), {}, matmul.path, float32),
+        Node(
+            "Linear",
+            (rows, *(Value(p.shape, y.dtype, p) for p in parameters)),
+            (y,),
+            {},
+            matmul.path,
+            float32,
+        ),
     ]
 
 

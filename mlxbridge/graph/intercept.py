@@ -1,239 +1,29 @@
-"""Stands in for the MLX functions that would trace differently on another device, or not export at all.
-
-The stand-ins are installed while any thread traces, and act only in the threads that do.
-"""
+"""Installs the stand-ins while any thread traces. They act only in the threads that do."""
 
 import gc
-import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import partial, wraps
-from typing import Any, Literal
+from types import CellType
+from typing import Any
 
-import mlx.core as mx
-
-from mlxbridge.graph.primitives import HALVES
 from mlxbridge.graph.recorder import Recorder
+from mlxbridge.graph.stand_ins import STAND_INS, CustomRules, Function, Trace
 from mlxbridge.msl import tracing_kernels
 
-Function = Callable[..., Any]
-
-# What to do with an mx.custom_function: find out whether a transform uses its rules, call the function
-# that it wraps, or leave it be.
-CustomRules = Literal["detect", "skip", "keep"]
-
-# Functions that use a primitive which MLX does not export. Each is captured whole, and runs in MLX.
-HOST_FUNCTIONS: dict[str, Any] = {
-    **dict.fromkeys(("det", "lu", "lu_factor", "slogdet", "solve"), mx.linalg),
-    **dict.fromkeys(("from_fp8", "gather_qqmm", "qqmm", "segmented_mm", "to_fp8"), mx),
-}
-
-# The type of what mx.grad, mx.vmap, mx.compile and mx.checkpoint return.
-_TRANSFORMED = type(mx.checkpoint(abs))
-MLX_WRAPPERS = (_TRANSFORMED, mx.custom_function)
-
-
-class RuleUsed(Exception):
-    """A transform reached a custom function, so its rules matter."""
-
-
-@dataclass
-class _Trace:
-    recorder: Recorder
-    custom_rules: CustomRules
-    # By id, with the function itself so that the id is not reused.
-    transparent: dict[int, tuple[Function, bool]] = field(default_factory=dict)
-
-
-_trace: ContextVar[_Trace | None] = ContextVar("trace", default=None)
-
-
-def _on_cpu(trace: _Trace, real: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """The CPU decomposes what a GPU keeps fused."""
-    kwargs.pop("force_fused", None)
-    return real(*args, **{**kwargs, "stream": mx.cpu})
-
-
-def _rope(trace: _Trace, real: Function, /, a: mx.array, *args: Any, **kwargs: Any) -> mx.array:
-    """The CPU would round the tables of sines to the input's dtype, which a GPU does not."""
-    wide = a.astype(mx.float32) if a.dtype in HALVES else a
-    return _on_cpu(trace, real, wide, *args, **kwargs).astype(a.dtype)
-
-
-def _rms_norm(trace: _Trace, real: Function, /, x: Any, weight: Any, eps: float, **_: Any) -> mx.array:
-    y = real(x, weight, eps, stream=mx.cpu)
-    trace.recorder.region("RMSNorm", [a.astype(y.dtype) for a in (x, weight) if a is not None], y, eps=eps)
-    return y
-
-
-def _layer_norm(
-    trace: _Trace, real: Function, /, x: Any, weight: Any, bias: Any, eps: float, **_: Any
-) -> mx.array:
-    y = real(x, weight, bias, eps, stream=mx.cpu)
-    weight = mx.ones(x.shape[-1]) if weight is None else weight
-    bias = mx.zeros(x.shape[-1]) if bias is None else bias
-    trace.recorder.region("LayerNorm", [a.astype(y.dtype) for a in (x, weight, bias)], y, eps=eps)
-    return y
-
-
-def _dequantize(
-    trace: _Trace,
-    real: Function,
-    /,
-    w: mx.array,
-    scales: mx.array,
-    biases: mx.array | None = None,
-    group_size: int | None = None,
-    bits: int | None = None,
-    mode: str = "affine",
-    **options: Any,
-) -> mx.array:
-    y = _on_cpu(trace, real, w, scales, biases, group_size, bits, mode, **options)
-    if options.get("global_scale") is None:
-        width = y.shape[-1]
-        layout = {"group_size": width // scales.shape[-1], "bits": 32 * w.shape[-1] // width, "mode": mode}
-        trace.recorder.region("Dequantize", [w, scales, biases], y, **layout)
-    return y
-
-
-def _host(name: str, trace: _Trace, real: Function, /, *args: Any, **kwargs: Any) -> Any:
-    # Determinants up to 3 x 3 are plain arithmetic, which exports and has a gradient.
-    if name.endswith("det") and args and args[0].shape[-1] <= 3:
-        return real(*args, **kwargs)
-    results = real(*args, **kwargs)
-    like = [results] if isinstance(results, mx.array) else results
-    kwargs.pop("stream", None)
-    given = dict[int | str, Any]([*enumerate(args), *kwargs.items()])
-    arrays = {key: x for key, x in given.items() if isinstance(x, mx.array)}
-    outputs = _opaque(list(arrays.values()), like)
-    # A dtype argument only ever sets the result's dtype, which replay restores.
-    settings = tuple((key, x) for key, x in given.items() if not isinstance(x, mx.array | mx.Dtype))
-    trace.recorder.region("Host", arrays, outputs, name=name, operands=tuple(arrays), settings=settings)
-    return outputs[0] if isinstance(results, mx.array) else type(results)(outputs)
-
-
-def _opaque(inputs: list[mx.array], like: list[mx.array]) -> list[mx.array]:
-    """Results of a kernel that never runs. Unlike arithmetic in its place, it refuses every transform."""
-    names = [f"a{i}" for i in range(len(inputs))], [f"b{i}" for i in range(len(like))]
-    kernel: Any = mx.fast.metal_kernel("host", *names, source="")
-    return kernel(
-        inputs=inputs,
-        output_shapes=[y.shape for y in like],
-        output_dtypes=[y.dtype for y in like],
-        grid=(1, 1, 1),
-        threadgroup=(1, 1, 1),
-    )
-
-
-def _invert(trace: _Trace, real: Function, /, x: Any, **kwargs: Any) -> mx.array:
-    if not isinstance(x, mx.array) or not mx.issubdtype(x.dtype, mx.integer):
-        return real(x, **kwargs)
-    return x ^ mx.array(-1).astype(x.dtype)
-
-
-def _logcumsumexp(
-    trace: _Trace, real: Function, /, x: mx.array, axis: int | None = None, **options: Any
-) -> mx.array:
-    """MLX exports every scan but this one. The doubling form is what mx.grad and mx.vmap get to see."""
-    y = real(x, axis, **options)
-    if not y.size:
-        return mx.zeros(y.shape, y.dtype)
-    x, axis = x.astype(y.dtype).reshape(y.shape), (axis or 0) % y.ndim
-    reverse, inclusive = options.get("reverse", False), options.get("inclusive", True)
-    order = slice(None, None, -1 if reverse else 1)
-    y = mx.moveaxis(x, axis, 0)[order]
-    for step in (2**k for k in range((len(y) - 1).bit_length())):
-        y = mx.concatenate([y[:step], mx.logaddexp(y[step:], y[:-step])])
-    if not inclusive:
-        y = mx.concatenate([mx.full(y[:1].shape, -mx.inf, y.dtype), y[:-1]])
-    y = mx.moveaxis(y[order], 0, axis)
-    if x.shape[axis] > 1:
-        trace.recorder.region("Scan", x, y, kind="logaddexp", axis=axis, reverse=reverse, inclusive=inclusive)
-    return y
-
-
-def wrapped_by(wrapper: Any) -> Function:
-    """MLX shows the function inside one of its wrappers to the garbage collector alone."""
-    held = [x for x in gc.get_referents(wrapper) if x is not type(wrapper)]
-    return held[0 if isinstance(wrapper, mx.custom_function) else -1]
-
-
-def _custom_function(trace: _Trace, real: Function, custom: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if trace.custom_rules == "keep":
-        return real(custom, *args, **kwargs)
-    if trace.custom_rules == "skip":
-        return wrapped_by(custom)(*args, **kwargs)
-
-    def on_rule(*_: Any) -> None:
-        raise RuleUsed
-
-    spy = mx.custom_function(wrapped_by(custom))
-    spy.vjp(on_rule), spy.jvp(on_rule), spy.vmap(on_rule)
-    return real(spy, *args, **kwargs)
-
-
-def _transformed(trace: _Trace, real: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Look through mx.compile and mx.checkpoint, which change no value but leave primitives of their own."""
-    if id(wrapper) not in trace.transparent:
-        trace.transparent[id(wrapper)] = wrapper, _is_transparent(partial(real, wrapper))
-    if trace.transparent[id(wrapper)][1]:
-        return wrapped_by(wrapper)(*args, **kwargs)
-    return real(wrapper, *args, **kwargs)
-
-
-def _is_transparent(call: Function) -> bool:
-    """All of MLX's wrappers share a type, but only grad and vmap refuse a lone keyword, as "[grad] ..."."""
-
-    class Reached(BaseException):
-        pass
-
-    def stop(frame: Any, event: str, _: Any) -> None:
-        if event == "call":
-            raise Reached
-
-    previous = sys.getprofile()
-    try:
-        sys.setprofile(stop)
-        call(mlxbridge_probe=None)
-    except (ValueError, TypeError) as error:
-        return not str(error).startswith("[")
-    except Reached:
-        pass
-    finally:
-        sys.setprofile(previous)
-    return True
-
-
-_STAND_INS: list[tuple[Any, str, Function]] = [
-    (mx.fast, "rms_norm", _rms_norm),
-    (mx.fast, "layer_norm", _layer_norm),
-    (mx.fast, "rope", _rope),
-    (mx.fast, "scaled_dot_product_attention", _on_cpu),
-    (mx.fast, "cross_entropy", _on_cpu),
-    (mx.fast, "gated_delta_update", _on_cpu),
-    (mx, "dequantize", _dequantize),
-    (mx, "contiguous", lambda trace, real, x, *_, **__: x.astype(x.dtype)),
-    (mx, "logcumsumexp", _logcumsumexp),
-    (mx.array, "logcumsumexp", _logcumsumexp),
-    (mx, "bitwise_invert", _invert),
-    (mx.array, "__invert__", _invert),
-    # Libraries ask these before they choose a kernel over their plain form, which is the one that converts.
-    (mx.metal, "is_available", lambda trace, real: False),
-    (mx.cuda, "is_available", lambda trace, real: False),
-    (mx.custom_function, "__call__", _custom_function),
-    (_TRANSFORMED, "__call__", _transformed),
-    *((owner, name, partial(_host, name)) for name, owner in HOST_FUNCTIONS.items()),
-]
+_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 def _dispatching(real: Function, stand_in: Function) -> Function:
+    # In a tuple, where `reaching_everywhere` leaves it alone.
+    held = (real,)
+
     @wraps(real)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         trace = _trace.get()
-        return real(*args, **kwargs) if trace is None else stand_in(trace, real, *args, **kwargs)
+        return held[0](*args, **kwargs) if trace is None else stand_in(trace, *held, *args, **kwargs)
 
     return dispatch
 
@@ -244,21 +34,21 @@ class _Installation:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._traces = 0
-        self._replaced: list[tuple[Any, str, Function]] = []
+        self.replaced: list[tuple[Any, str, Function]] = []
 
     def __enter__(self) -> None:
         with self._lock:
             self._traces += 1
             if self._traces == 1:
-                for owner, name, stand_in in _STAND_INS:
-                    self._replaced.append((owner, name, real := getattr(owner, name)))
+                for owner, name, stand_in in STAND_INS:
+                    self.replaced.append((owner, name, real := getattr(owner, name)))
                     setattr(owner, name, _dispatching(real, stand_in))
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._traces -= 1
-            while self._replaced and not self._traces:
-                setattr(*self._replaced.pop())
+            while self.replaced and not self._traces:
+                setattr(*self.replaced.pop())
 
 
 _installation = _Installation()
@@ -266,9 +56,32 @@ _installation = _Installation()
 
 @contextmanager
 def intercepting(recorder: Recorder, custom_rules: CustomRules) -> Iterator[None]:
-    token = _trace.set(_Trace(recorder, custom_rules))
+    token = _trace.set(Trace(recorder, custom_rules))
     try:
         with _installation, tracing_kernels():
             yield
     finally:
         _trace.reset(token)
+
+
+def stand_in_for(fn: Function) -> Function:
+    """While tracing, what stands in for `fn` if it is one of MLX's functions or a partial of one."""
+    if type(fn) is partial:
+        return partial(stand_in_for(fn.func), *fn.args, **fn.keywords)
+    return next((getattr(owner, name) for owner, name, real in _installation.replaced if real is fn), fn)
+
+
+@contextmanager
+def reaching_everywhere() -> Iterator[None]:
+    """Scan the heap to replace earlier references too, as from `from mlx.core.linalg import solve`."""
+    with _installation, ExitStack() as undo:
+        stand_ins = {id(real): getattr(owner, name) for owner, name, real in _installation.replaced}
+        for holder in gc.get_referrers(*(real for _, _, real in _installation.replaced)):
+            if isinstance(holder, CellType):
+                undo.callback(setattr, holder, "cell_contents", holder.cell_contents)
+                holder.cell_contents = stand_ins[id(holder.cell_contents)]
+            elif type(holder) is dict and "__wrapped__" not in holder:
+                found = {key: x for key, x in list(holder.items()) if id(x) in stand_ins}
+                undo.callback(holder.update, found)
+                holder.update({key: stand_ins[id(x)] for key, x in found.items()})
+        yield

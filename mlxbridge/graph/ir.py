@@ -12,7 +12,8 @@ import mlx.core as mx
 class Value:
     """A tensor: a graph input, a node's result or, when it has `data`, a constant.
 
-    `data` may be a lazy view of a model's weight, so nothing is copied until someone reads it.
+    `data` may be a lazy view of a model's weight, so nothing is copied until someone reads it. A weight
+    that is only cast up to float32 stays in its half precision.
     `bounds` is the least and the greatest integer that a back end has proven, or assumes, it to hold.
     """
 
@@ -24,6 +25,11 @@ class Value:
     @classmethod
     def constant(cls, data: mx.array) -> "Value":
         return cls(tuple(data.shape), data.dtype, data)
+
+    def array(self) -> mx.array:
+        """A constant's data, in the value's own dtype."""
+        assert self.data is not None
+        return self.data.astype(self.dtype)
 
     @property
     def is_constant(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxbridge.graph.exporter import same_arrays
+from mlxbridge.graph.exporter import are_casts, same_arrays
 from mlxbridge.graph.recorder import Recorder, Scope, alias
 
 # The `__call__` of MLX's activation modules is a lambda.
@@ -69,19 +69,22 @@ class ModuleWatcher:
             self._recorder.enter(Scope(path, self._recorder.scope.float32), arguments)
 
     def _adopt(self, root: nn.Module) -> None:
+        weights = []
         for path, module in root.named_modules():
             if id(module) not in self._paths:
                 self._paths[id(module)] = path
                 arrays = {key: alias(x) for key, x in module.items() if isinstance(x, mx.array)}
                 self._saved.append((module, dict(module), arrays))
-                # A lazy weight would otherwise be exported as the graph that makes it.
-                _evaluates(list(arrays.values()))
+                weights += arrays.values()
+        # A lazy weight would be exported as the graph that makes it. A mere cast is worth leaving lazy.
+        _evaluates([x for x, is_cast in zip(weights, are_casts(weights), strict=True) if not is_cast])
 
     def _restore(self) -> None:
-        for module, entries, arrays in self._saved:
-            held = {key: x for key, x in module.items() if isinstance(x, mx.array)}
-            if held.keys() == arrays.keys() and _are_same(list(arrays.values()), list(held.values())):
-                continue
+        held_now = [{key: x for key, x in m.items() if isinstance(x, mx.array)} for m, _, _ in self._saved]
+        before = [x for _, _, arrays in self._saved for x in arrays.values()]
+        if same_arrays(before, [x for held in held_now for x in held.values()]):
+            return
+        for (module, entries, arrays), held in zip(self._saved, held_now, strict=True):
             was_updated = id(module) in self._updated
             if not was_updated:
                 name = self._paths[id(module)] or type(module).__name__
@@ -89,18 +92,14 @@ class ModuleWatcher:
             for key, now in held.items():
                 if was_updated or not _evaluates(now):
                     module[key] = entries.get(key)
-            for key, before in arrays.items():
+            for key, old in arrays.items():
                 # As after `self.total += x`, which changes the very array that the module held.
-                if not _evaluates(entries[key]) and _evaluates(before):
-                    entries[key][...] = before
+                if not _evaluates(entries[key]) and _evaluates(old):
+                    entries[key][...] = old
 
 
 def _call_code(module: nn.Module) -> object:
     return getattr(type(module).__call__, "__code__", None)
-
-
-def _are_same(before: list[mx.array], now: list[mx.array]) -> bool:
-    return not before or (_evaluates([before, now]) and same_arrays(before, now))
 
 
 def _differs(now: mx.array | None, before: mx.array) -> bool:

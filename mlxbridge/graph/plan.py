@@ -44,7 +44,7 @@ def _without_constants(nodes: list[Node]) -> list[Node]:
     """Fold what simplifying left to a back end, so that no constant has to cross between parts."""
     kept = []
     for node in nodes:
-        operands = [value.data for value in node.inputs if value.data is not None]
+        operands = [value.array() for value in node.inputs if value.is_constant]
         if len(operands) < len(node.inputs):
             kept.append(node)
             continue

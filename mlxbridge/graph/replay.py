@@ -10,9 +10,9 @@ import mlx.core as mx
 
 from mlxbridge.errors import ConversionError
 from mlxbridge.graph import indexing
-from mlxbridge.graph.intercept import HOST_FUNCTIONS
 from mlxbridge.graph.ir import Graph, Node, Value
 from mlxbridge.graph.kernels import run_kernel
+from mlxbridge.graph.stand_ins import HOST_FUNCTIONS
 
 Rule = Callable[..., Any]
 
@@ -214,7 +214,7 @@ def steps(
     known: dict[Value, mx.array] = dict(zip(graph.inputs, inputs, strict=True))
     last_reader = {value: node for node in graph.nodes for value in node.inputs}
     for node in graph.nodes:
-        results = run(node, [known[value] if value.data is None else value.data for value in node.inputs])
+        results = run(node, [value.array() if value.is_constant else known[value] for value in node.inputs])
         known.update(zip(node.outputs, results, strict=True))
         for value in node.inputs:
             if last_reader[value] is node:
@@ -227,4 +227,4 @@ def replay(graph: Graph, inputs: Sequence[mx.array], run: Rule = run_node) -> li
     known, wanted = dict(zip(graph.inputs, inputs, strict=True)), set(graph.outputs)
     for node, results in steps(graph, inputs, run):
         known.update((value, y) for value, y in zip(node.outputs, results, strict=True) if value in wanted)
-    return [known[value] if value.data is None else value.data for value in graph.outputs]
+    return [value.array() if value.is_constant else known[value] for value in graph.outputs]

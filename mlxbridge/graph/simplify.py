@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlxbridge.graph.capture import capture
 from mlxbridge.graph.ir import Graph, Node, Value
-from mlxbridge.graph.primitives import BROADCASTING, RESHAPES, UNARY
+from mlxbridge.graph.primitives import BROADCASTING, HALVES, RESHAPES, UNARY
 from mlxbridge.graph.replay import run_node
 
 Shape = tuple[int, ...]
@@ -65,7 +65,9 @@ class _Builder:
         return self._seen[key]
 
     def _keep(self, node: Node) -> Sequence[Value]:
-        operands: list[Any] = [self._known.get(value, value.data) for value in node.inputs]
+        if _keeps_weight_narrow(node):
+            return [_narrow(node)]
+        operands: list[Any] = [x.array() if x.is_constant else self._known.get(x) for x in node.inputs]
         if node.op not in self._unfolded and all(x is not None for x in operands):
             results = run_node(node, operands)
             if node.op != "Broadcast" or node.output.size <= _SMALL:
@@ -207,6 +209,22 @@ _SPECIAL: dict[str, Any] = {
     "Split": _Builder._split,
     "Transpose": _Builder._transpose,
 }
+
+
+def _keeps_weight_narrow(node: Node) -> bool:
+    if node.op not in ("AsType", "Reshape", "Transpose") or node.output.dtype != mx.float32:
+        return False
+    data = node.inputs[0].data
+    return data is not None and data.dtype in HALVES and data.size > _SMALL
+
+
+def _narrow(node: Node) -> Value:
+    """The node's float32 result, held as the half-precision weight that it came from."""
+    data, y = node.inputs[0].data, node.output
+    assert data is not None
+    return Value(
+        y.shape, y.dtype, data.transpose(node.attrs["axes"]) if node.attrs else data.reshape(y.shape)
+    )
 
 
 def _empty(like: Value) -> Value:

@@ -27,7 +27,7 @@ def to_json(graph: Graph, arrays: dict[str, mx.array]) -> dict[str, Any]:
         if value.data is not None and value.size:
             entry["array"] = name = str(len(arrays))
             # As bytes, since safetensors lacks some of MLX's dtypes.
-            arrays[name] = value.data.flatten().view(mx.uint8, stream=mx.cpu)
+            arrays[name] = value.array().flatten().view(mx.uint8, stream=mx.cpu)
         return entry
 
     inputs = numbered(graph.inputs)

@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from mlxbridge.graph import Graph, trace
 from mlxbridge.graph.capture import NotStatic, run_guarded
+from mlxbridge.graph.intercept import stand_in_for
 from mlxbridge.runtime import trees
 from mlxbridge.runtime.trees import Spec
 
@@ -85,7 +86,9 @@ class Call:
         arguments = trees.unflatten(self.signature.parameters, iter(inputs))
         before = list(map(id, trees.leaves(arguments)))
         args = list(arguments.values())[: len(self._example.args)]
-        result = self._example.fn(*args, **{name: arguments[name] for name in self._example.kwargs})
+        result = stand_in_for(self._example.fn)(
+            *args, **{name: arguments[name] for name in self._example.kwargs}
+        )
         if list(map(id, trees.leaves(arguments))) != before:
             raise NotStatic(
                 "The function changes a list or dict that it was given: return the new arrays instead."

@@ -12,8 +12,8 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxbridge.graph.exporter import same_arrays
-from mlxbridge.graph.intercept import MLX_WRAPPERS, wrapped_by
 from mlxbridge.graph.recorder import alias
+from mlxbridge.graph.stand_ins import MLX_WRAPPERS, wrapped_by
 
 # Reads one attribute, item, closure cell or global as it is now.
 Link = Callable[[], Any]

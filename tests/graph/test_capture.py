@@ -10,6 +10,7 @@ from mlxbridge.graph import replay, trace
 from mlxbridge.graph.capture import capture
 from mlxbridge.op import Op
 
+invert = mx.bitwise_invert
 X, FRESH = mx.random.normal((2, 4, 64), key=mx.random.key(0))
 
 
@@ -94,6 +95,21 @@ def test_a_chain_deeper_than_the_stack():
         return x
 
     assert len(capture(chain, [X]).nodes) == 100_000
+
+
+def test_a_function_imported_by_name():
+    assert ops(lambda x: invert(x.astype(mx.int32))) == ["AsType", "BitwiseBinary(xor)"]
+    assert invert is mx.bitwise_invert
+
+
+def test_weights_that_are_only_cast_up_stay_narrow():
+    layer = nn.Linear(64, 64)
+    layer.set_dtype(mx.bfloat16)
+    mx.eval(layer.parameters())
+    layer.set_dtype(mx.float32)
+    weight = trace(layer, X).nodes[0].inputs[1]
+    assert (weight.dtype, weight.data.dtype) == (mx.float32, mx.bfloat16)
+    assert_same(layer)
 
 
 def test_lazy_constants(tmp_path):

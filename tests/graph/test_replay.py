@@ -107,7 +107,7 @@ FUNCTIONS = {
         mx.quantized_matmul(x, *(part[0] for part in PACKED)),
         mx.gather_qmm(x[:, None], *PACKED, rhs_indices=x.argmax(1) % 6),
         mx.dequantize(*(part[0][x.argmax(1)] for part in PACKED)),
-        mx.dequantize(*mx.quantize(x, mode="mxfp4"), mode="mxfp4"),
+        mx.dequantize(*mx.quantize(x, mode="mxfp8"), mode="mxfp8"),
     ],
     "convolution": lambda x: [
         mx.conv1d(x.reshape(1, 32, 8), W[:, :3, :4], 2, 1, 2, groups=2),

@@ -1,3 +1,5 @@
+from functools import partial
+
 import mlx.core as mx
 import pytest
 
@@ -28,6 +30,7 @@ PLANS = {
     "work that can wait": (lambda x: x @ A + mx.linalg.qr(x, stream=mx.cpu)[1], "mlx coreml"),
     "a small island": (lambda x: solve(mx.sin(solve(x @ A, x)), x) @ B, "coreml mlx coreml"),
     "constant and passed outputs": (lambda x: mx.stack([solve(x, x) @ A, x, B]), "mlx coreml"),
+    "solve itself": (partial(mx.linalg.solve, B, stream=mx.cpu), "mlx"),
     "a constant solve": (lambda x: x @ solve(A, B), "coreml"),
 }
 
