@@ -157,7 +157,7 @@ def _finite_mask(op: Op, producers: Producers) -> Iterator[str]:
     source = producers.get(op.input("x"))
     while source and source.type in ("cast", "reshape", "transpose"):
         source = producers.get(source.input("x"))
-    if source and source.type in ("add", "select"):
+    if source and source.type in ("add", "select") and op.input("x").dtype == "fp16":
         masks = [value.stored.array() for value in source.operands() if value.stored]
         if not all(np.isfinite(mask).all() for mask in masks):
             yield "its mask is infinite, so a fully masked row gives NaN"

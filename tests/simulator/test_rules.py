@@ -32,7 +32,7 @@ PLANTED = {
     "subtract the maximum": lambda x: mb.reduce_log_sum_exp(x=x, axes=[2]),
     "logarithm is infinite": (lambda x: mb.log(x=mb.softmax(x=x)), HALVES),
     "fused op": lambda x: mb.scaled_dot_product_attention(query=x, key=x, value=x),
-    "mask is infinite": lambda x: mb.softmax(x=mb.add(x=x, y=np.float32([0] + [-np.inf] * 7))),
+    "mask is infinite": (lambda x: mb.softmax(x=mb.add(x=x, y=np.float16([0] + [-np.inf] * 7))), HALVES),
     "negative indices": lambda x: mb.gather(x=x, indices=[-1]),
     "narrowed to int16": (narrowed_gather, INTEGERS),
     "name of its own": lambda x: x,
