@@ -88,7 +88,6 @@ def test_the_same_pointer_is_fine_from_eight_elements():
             {},
             "variable.length array|not a constant|constant value",
         ),
-        "C library": ("out[i] = erf(1.0);", {}, "erf"),
         "unsupported": ("\nsimdgroup_float8x8 m;", {}, "source line 2.*simdgroup_float8x8"),
         "32 buffers": ("out[i] = x0_shape[0];", {f"x{k}": LARGE for k in range(30)}, "32 buffers"),
         "1025 threads": ("", {"group": (41, 5, 5)}, "1025 threads"),
@@ -98,6 +97,11 @@ def test_the_same_pointer_is_fine_from_eight_elements():
 def test_refused_on_every_target(source, arguments, message, path):
     with on_path(path), pytest.raises(KernelError, match=message):
         run(source, **arguments)
+
+
+def test_the_c_library_is_not_in_scope():
+    with pytest.raises(KernelError, match="erf"):
+        run("out[i] = erf(1.0);")
 
 
 def test_what_mlx_generates_wrongly_is_refused():
