@@ -3,7 +3,7 @@
 // INVERT divides by the summed squares of the window, which undoes windowing, and multiplies by gain[0].
 // TRIMMED leaves out the first half window.
 const uint count = frames_shape[1], width = frames_shape[2], length = window_shape[0];
-const uint step = HOP ? HOP : hop, start = TRIMMED ? length / 2 : 0, outputs = size;
+const uint step = geometry[0], outputs = geometry[1], start = TRIMMED ? length / 2 : 0;
 const size_t row = threadgroup_position_in_grid.y;
 const auto row_frames = frames + row * count * width;
 const uint first = threadgroup_position_in_grid.x * TILE, end = min(first + TILE, outputs);

@@ -12,7 +12,7 @@ from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.elementwise import THREADS, TILE, groups_for
 
-_KERNEL = Kernel("fake_quantize", inputs=("x", "scale", "limit"), outputs=("out",))
+_KERNEL = Kernel("fake_quantize", inputs=("x", "scale"), outputs=("out",))
 _SMALLEST_SCALE = 1e-12
 
 
@@ -47,7 +47,7 @@ def fake_quantize(
         return x
     # An automatic scale covers every value, and rounding in q·s must not clip the largest.
     clipped = ste == "clipped" and steps is not None
-    return _OP(channels, steps, limit=float(2 ** (bits - 1) - 1), clipped=clipped)[0].reshape(x.shape)
+    return _OP(channels, steps, bits=index(bits), clipped=clipped)[0].reshape(x.shape)
 
 
 def _checked_scale(scale: ArrayLike, channels: int) -> mx.array:
@@ -59,14 +59,18 @@ def _checked_scale(scale: ArrayLike, channels: int) -> mx.array:
     return steps.reshape(-1, 1)
 
 
-def _covering_scale(x: mx.array, limit: float) -> mx.array:
+def _top_level(bits: int) -> float:
+    return 2.0 ** (bits - 1) - 1
+
+
+def _covering_scale(x: mx.array, bits: int) -> mx.array:
     peak = mx.maximum(x.max((0, 2)), -x.min((0, 2))).astype(mx.float32)
-    return mx.stop_gradient(mx.maximum(peak / limit, _SMALLEST_SCALE))[:, None]
+    return mx.stop_gradient(mx.maximum(peak / _top_level(bits), _SMALLEST_SCALE))[:, None]
 
 
-def _portable(x: mx.array, scale: mx.array | None, *, limit: float, clipped: bool) -> Arrays:
-    scale = _covering_scale(x, limit) if scale is None else scale
-    wide = x.astype(mx.float32)
+def _portable(x: mx.array, scale: mx.array | None, *, bits: int, clipped: bool) -> Arrays:
+    scale = _covering_scale(x, bits) if scale is None else scale
+    wide, limit = x.astype(mx.float32), _top_level(bits)
     ratio = mx.minimum(mx.abs(wide) / scale, limit)
     whole = mx.floor(ratio)
     # floor(ratio + 0.5) would round 0.49999997 up.
@@ -83,15 +87,15 @@ def _ratio(x: mx.array, scale: mx.array) -> mx.array:
     return mx.stop_gradient(mx.clip(x / scale, -largest, largest))
 
 
-def _launch(target: Target, x: mx.array, scale: mx.array | None, *, limit: float, clipped: bool) -> Arrays:
-    scale = _covering_scale(x, limit) if scale is None else scale
+def _launch(target: Target, x: mx.array, scale: mx.array | None, *, bits: int, clipped: bool) -> Arrays:
+    scale = _covering_scale(x, bits) if scale is None else scale
     (out,) = _KERNEL(
         target,
-        [x, scale, limit],
+        [x, scale],
         [(x.shape, x.dtype)],
         groups=groups_for(x.size),
         threads=THREADS,
-        template={"T": x.dtype, "TILE": TILE},
+        template={"T": x.dtype, "TILE": TILE, "BITS": bits, "PER_CHANNEL": scale.size > 1},
     )
     return (out,)
 

@@ -6,6 +6,8 @@ from functools import wraps
 from threading import Lock
 from typing import Any, ParamSpec, TypeVar
 
+import mlx.core as mx
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -36,6 +38,12 @@ def cached(build: Callable[P, T]) -> Callable[P, T]:
         return table
 
     return lookup
+
+
+@cached
+def integers(*values: int) -> mx.array:
+    """A kernel's sizes. Padding keeps them out of MLX's pool of scalars, which CUDA reads from the host."""
+    return mx.array([*values, 0, 0], mx.uint32)
 
 
 def _remember(key: Hashable, table: Any) -> None:

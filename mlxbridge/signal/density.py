@@ -1,17 +1,19 @@
 """Power and cross spectra, averaged over segments."""
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.ops.precision import in_float32
-from mlxbridge.ops.sums import long_sum
+from mlxbridge.signal.cross import cross_sums
 from mlxbridge.signal.extension import extend
 from mlxbridge.signal.frames import frame_count
-from mlxbridge.signal.rows import by_parts, check_axis
+from mlxbridge.signal.rows import by_parts, check_axis, is_complex
 from mlxbridge.signal.segments import (
     Detrend,
     checked_hop,
@@ -82,45 +84,13 @@ def csd(
     average: str = "mean",
 ) -> Spectrum:
     """Frequencies and the cross spectrum, the average of conj(X)·Y. See `scipy.signal.csd`."""
-    scaling, axis = checked_scaling(scaling), int(axis)
     if average not in ("mean", "median"):
         raise ValueError(f"Parameter {average=} must be 'median' or 'mean'!")
+    segmentation = _Segmentation(fs, window, nperseg, noverlap, nfft, detrend, return_onesided, int(axis))
     signals = [as_float(x, "x", allow_complex=True)]
     if y is not x:
         signals.append(as_float(y, "y", allow_complex=True))
-    elif signals[0].size == 0:
-        return mx.zeros(signals[0].shape), mx.zeros(signals[0].shape)
-    signals = [mx.moveaxis(signal, check_axis(axis, signal.ndim), -1) for signal in signals]
-    batch, lengths = _common_batch(signals), [signal.shape[-1] for signal in signals]
-    if any(signal.size == 0 for signal in signals):
-        empty = mx.moveaxis(mx.zeros((*batch, min(lengths))), -1, axis)
-        return empty, empty
-
-    samples = max(lengths)
-    taper, fs = segment_window(window, nperseg, samples), checked_rate(fs)
-    hop = checked_hop(noverlap, taper.length, taper.length // 2)
-    one_sided = bool(return_onesided) and all(signal.dtype != mx.complex64 for signal in signals)
-    transform = Transform(hop, checked_size(nfft, taper.length), 0, one_sided, one_sided, taper.is_fixed)
-    count = frame_count(samples, taper.length, hop)
-    divisor = count if average == "mean" else _median_bias(count)
-
-    def spectra(signal: mx.array, output: Output) -> mx.array:
-        rows = extend(signal, 0, samples - signal.shape[-1], "constant").reshape(-1, samples)
-        trend = frame_trend(
-            detrend, lambda function, frames: _one_by_one(function, frames, signal.shape[:-1])
-        )
-        values = transform._replace(trend=trend)(rows, taper.scaled(scaling, fs, divisor**-0.5), output)
-        return values.reshape(*signal.shape[:-1], *values.shape[1:])
-
-    def power(x: mx.array) -> mx.array:
-        return spectra(x, "summed power") if average == "mean" else _median(spectra(x, "power"))
-
-    def cross(x: mx.array, y: mx.array) -> mx.array:
-        products = mx.conj(spectra(x, "complex")) * spectra(y, "complex")
-        return transform.fold(long_sum(products, -2) if average == "mean" else by_parts(_median, products))
-
-    result = in_float32("csd", power if y is x else cross, *signals)
-    return frequencies(transform.nfft, fs, one_sided), mx.moveaxis(result, -1, axis)
+    return segmentation.estimate(signals, checked_scaling(scaling), average)
 
 
 def coherence(
@@ -136,17 +106,68 @@ def coherence(
 ) -> Spectrum:
     """Frequencies and the magnitude-squared coherence. See `scipy.signal.coherence`."""
     x, y = as_float(x, "x", allow_complex=True), as_float(y, "y", allow_complex=True)
-    one_sided = mx.complex64 not in (x.dtype, y.dtype)
-    (f, xx), (_, yy), (_, xy) = (
-        csd(a, b, fs, window, nperseg, noverlap, nfft, detrend, one_sided, axis=axis)
-        for a, b in ((x, x), (y, y), (x, y))
-    )
-    return f, in_float32("coherence", _squared_correlation, xy, xx, yy)
+    one_sided, axis = not (is_complex(x) or is_complex(y)), int(axis)
+    estimate = _Segmentation(fs, window, nperseg, noverlap, nfft, detrend, one_sided, axis).estimate
+    if x.shape[check_axis(axis, x.ndim)] == y.shape[check_axis(axis, y.ndim)]:
+        return estimate([x, y], "density", "coherence")
+    # SciPy pads the shorter signal for the cross spectrum, but not for its own.
+    (f, xx), (_, yy), (_, xy) = (estimate(signals, "density", "mean") for signals in ([x], [y], [x, y]))
+    return f, in_float32("coherence", lambda xx, yy, xy: _coherence(xx, yy, xy.real, xy.imag), xx, yy, xy)
 
 
-def _squared_correlation(xy: mx.array, xx: mx.array, yy: mx.array) -> mx.array:
+class _Segmentation(NamedTuple):
+    """SciPy's arguments, as given."""
+
+    fs: float
+    window: WindowLike
+    nperseg: int | None
+    noverlap: int | None
+    nfft: int | None
+    detrend: Detrend
+    one_sided: bool
+    axis: int
+
+    def estimate(self, signals: list[mx.array], scaling: str, statistic: str) -> Spectrum:
+        """The "mean" or "median" spectrum of one signal or across two, or their "coherence"."""
+        if len(signals) == 1 and signals[0].size == 0:
+            return mx.zeros(signals[0].shape), mx.zeros(signals[0].shape)
+        signals = [mx.moveaxis(x, check_axis(self.axis, x.ndim), -1) for x in signals]
+        batch, lengths = _common_batch(signals), [x.shape[-1] for x in signals]
+        if any(x.size == 0 for x in signals):
+            shape = mx.moveaxis(mx.zeros((*batch, min(lengths))), -1, self.axis).shape
+            return mx.zeros(shape), mx.zeros(shape)
+
+        samples = max(lengths)
+        taper, fs = segment_window(self.window, self.nperseg, samples), checked_rate(self.fs)
+        hop = checked_hop(self.noverlap, taper.length, taper.length // 2)
+        nfft, count = checked_size(self.nfft, taper.length), frame_count(samples, taper.length, hop)
+        one_sided = bool(self.one_sided) and not any(map(is_complex, signals))
+        transform = Transform(hop, nfft, 0, one_sided, folded=one_sided, fixed_window=taper.is_fixed)
+        gain = (_median_bias(count) if statistic == "median" else count) ** -0.5
+
+        def spectra(x: mx.array, output: Output) -> mx.array:
+            trend = frame_trend(self.detrend, partial(_one_by_one, batch=x.shape[:-1]))
+            rows = extend(x, 0, samples - x.shape[-1], "constant").reshape(-1, samples)
+            values = transform._replace(trend=trend)(rows, taper.scaled(scaling, fs, gain), output)
+            return values.reshape(*x.shape[:-1], *values.shape[1:])
+
+        def of_one(x: mx.array) -> mx.array:
+            return spectra(x, "summed power") if statistic == "mean" else _median(spectra(x, "power"))
+
+        def of_two(x: mx.array, y: mx.array) -> mx.array:
+            x, y = spectra(x, "complex"), spectra(y, "complex")
+            if statistic == "median":
+                return transform.fold(by_parts(_median, mx.conj(x) * y))
+            xx, yy, re, im = cross_sums(x, y)
+            return _coherence(xx, yy, re, im) if statistic == "coherence" else transform.fold(re + 1j * im)
+
+        result = in_float32("spectral_density", of_one if len(signals) == 1 else of_two, *signals)
+        return frequencies(nfft, fs, one_sided), mx.moveaxis(result, -1, self.axis)
+
+
+def _coherence(xx: mx.array, yy: mx.array, re: mx.array, im: mx.array) -> mx.array:
     # Dividing first keeps faint signals, such as magnetic fields in tesla, within float32's range.
-    return mx.square(mx.abs(xy) / mx.sqrt(xx) / mx.sqrt(yy))
+    return (re / xx) * (re / yy) + (im / xx) * (im / yy)
 
 
 def _common_batch(signals: list[mx.array]) -> tuple[int, ...]:

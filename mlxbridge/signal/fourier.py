@@ -10,7 +10,7 @@ import numpy as np
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.ops.precision import in_float32
 from mlxbridge.ops.tables import cached
-from mlxbridge.signal.half_spectrum import inverse_rfft, mirror_counts
+from mlxbridge.signal.half_spectrum import analytic_signal, inverse_rfft
 from mlxbridge.signal.rows import to_rows
 from mlxbridge.signal.segments import evenly_spaced
 from mlxbridge.signal.windows import WindowLike, hashable, named_window
@@ -27,17 +27,9 @@ def hilbert(x: ArrayLike, N: int | None = None, axis: int = -1) -> mx.array:
         raise ValueError("N must be positive.")
 
     def analytic(x: mx.array) -> mx.array:
-        half = mx.fft.rfft(x.astype(mx.float32), n=size) * _analytic_gains(size)
-        # A forward FFT of the bins in reverse is the inverse, without its pass for scaling.
-        zeros = mx.zeros((len(x), size - half.shape[1]), mx.complex64)
-        return mx.fft.fft(mx.concatenate([half[:, :1], zeros, half[:, :0:-1]], axis=1))
+        return analytic_signal(mx.fft.rfft(x.astype(mx.float32), n=size), size)
 
     return restore(in_float32("hilbert", analytic, rows))
-
-
-@cached
-def _analytic_gains(size: int) -> mx.array:
-    return mx.array(np.array(mirror_counts(size)) / size, mx.complex64)
 
 
 def resample(

@@ -5,9 +5,10 @@ import mlx.core as mx
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.elementwise import THREADS, TILE, groups_for
+from mlxbridge.ops.tables import integers
 from mlxbridge.signal.rows import by_parts
 
-_OVERLAP_ADD = Kernel("overlap_add", inputs=("frames", "window", "gain", "hop", "size"), outputs=("out",))
+_OVERLAP_ADD = Kernel("overlap_add", inputs=("frames", "window", "gain", "geometry"), outputs=("out",))
 
 # SciPy leaves a sample unnormalised where the squared windows over it sum to no more than this.
 LEAST_ENERGY = 1e-10
@@ -70,12 +71,11 @@ def launch_overlap_add(
     """Window the frames and sum them into rows of `size` samples. With a gain, as `unwindow` does."""
     return _OVERLAP_ADD(
         target,
-        [frames, window, window if gain is None else gain, hop, size],
+        [frames, window, window if gain is None else gain, integers(hop, size)],
         [((frames.shape[0], size), mx.float32)],
         groups=groups_for(size, frames.shape[0]),
         threads=THREADS,
         template={"TILE": TILE, "INVERT": gain is not None, "TRIMMED": trimmed},
-        sizes={"HOP": hop},
     )[0]
 
 
@@ -107,4 +107,4 @@ def _unwindow_launch(
 
 
 _FRAME = Op("frame", _frame_portable, _frame_view, _frame_backward, batched=(0,))
-_UNWINDOW = Op("overlap_add", _unwindow_portable, _unwindow_launch, batched=(0,), float32=True)
+_UNWINDOW = Op("overlap_add", _unwindow_portable, _unwindow_launch, batched=(0,), float32=True, replay=True)

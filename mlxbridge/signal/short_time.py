@@ -5,7 +5,6 @@ from contextlib import suppress
 from math import pi, prod
 
 import mlx.core as mx
-import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.ops.precision import in_float32
@@ -139,7 +138,7 @@ def istft(
     if count == 0:
         raise ValueError("Input stft must have at least one segment.")
     _check_invertible(taper, hop, count, bool(boundary))
-    gain = as_float(taper.norm(scaling, fs), "window")
+    gain = taper.norm(scaling, fs)
 
     def signal(spectra: mx.array) -> mx.array:
         frames = inverse_rfft(spectra, size) if input_onesided else mx.fft.ifft(spectra, n=size)
@@ -176,7 +175,7 @@ def _transform(
         return mx.moveaxis(function(segments), samples_axis, -1).reshape(frames.shape)
 
     size, trend = checked_size(nfft, taper.length), frame_trend(detrend, all_at_once)
-    return Transform(hop, size, trend, bool(one_sided), bool(one_sided), taper.is_fixed)
+    return Transform(hop, size, trend, bool(one_sided), folded=bool(one_sided), fixed_window=taper.is_fixed)
 
 
 def _over_time(
@@ -212,19 +211,6 @@ def _inverse_sizes(bins: int, nperseg: int | None, nfft: int | None, one_sided: 
 def _check_invertible(taper: Window, hop: int, count: int, trimmed: bool) -> None:
     # A window that is being traced has no values yet.
     with suppress(ValueError):
-        if not _covers(np.asarray(taper.values(), np.float64), hop, count, trimmed):
+        if taper.least_energy(hop, count, trimmed) <= LEAST_ENERGY:
             hint = "" if trimmed else " Possibly due to missing boundary"
             warn(f"NOLA condition failed, STFT may not be invertible.{hint}")
-
-
-def _covers(window: np.ndarray, hop: int, count: int, trimmed: bool) -> bool:
-    """Whether some frame gives weight to each output sample."""
-    span = -(-window.size // hop)
-    # More frames than this only repeat the middle.
-    count = min(count, 2 * span + 1)
-    squares = np.zeros((span + 2 * count - 1) * hop)
-    squares[count * hop : count * hop + window.size] = window**2
-    running = squares.reshape(-1, hop).cumsum(axis=0)
-    energy: np.ndarray = (running[count:] - running[:-count]).ravel()[: window.size + (count - 1) * hop]
-    margin = window.size // 2 if trimmed else 0
-    return bool((energy[margin : energy.size - margin] > LEAST_ENERGY).all())

@@ -9,7 +9,7 @@ from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.norm import complex_norm_sq
 from mlxbridge.ops.sums import long_sum
-from mlxbridge.ops.tables import cached
+from mlxbridge.ops.tables import integers
 from mlxbridge.signal import tile_fft
 from mlxbridge.signal.extension import extend
 from mlxbridge.signal.frames import frame, frame_count, launch_overlap_add
@@ -83,12 +83,13 @@ def _launch(target: Target, x: mx.array, window: mx.array, *, transform: Transfo
         x, hop, count = x.reshape(1, -1), samples, rows
     frames, threads, template, table = tile_fft.tiling(transform.nfft, target)
     power, summed = output != "complex", output == "summed power" and not joined
-    tiles, width = -(-count // frames), (transform.nfft // 2 + 1) * (1 if power else 2)
+    share = frames * (_tiles_per_sum(rows * count // frames) if summed else 1)
+    groups, width = -(-count // share), (transform.nfft // 2 + 1) * (1 if power else 2)
     (out,) = _KERNEL(
         target,
-        [x, window, table, _geometry(hop, before, count)],
-        [((rows, 1 if joined else tiles if summed else count, width), mx.float32)],
-        groups=(tiles, len(x), 1),
+        [x, window, table, integers(hop, before, count, share)],
+        [((rows, 1 if joined else groups if summed else count, width), mx.float32)],
+        groups=(groups, len(x), 1),
         threads=threads,
         template={
             **template,
@@ -98,16 +99,15 @@ def _launch(target: Target, x: mx.array, window: mx.array, *, transform: Transfo
             "SUM": summed,
             "FOLDED": transform.folded and power,
         },
-        sizes={"HOP": 0 if joined else hop},
     )
     if output == "summed power":
         return (long_sum(out, axis=1),)
     return (out if power else mx.view(out, mx.complex64),)
 
 
-@cached
-def _geometry(hop: int, margin: int, count: int) -> mx.array:
-    return mx.array([hop, margin, count], mx.uint32)
+def _tiles_per_sum(tiles: int) -> int:
+    """Longer sums leave less to add afterwards, but fewer groups to fill the device."""
+    return min(max(tiles // 4096, 4), 32)
 
 
 def _backward(

@@ -1,8 +1,9 @@
 """Windows as SciPy's functions take them, scaled for a spectrum or a density."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import wraps
+from typing import Any, TypeAlias, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.ops.tables import cached
 
+T = TypeVar("T")
 WindowLike: TypeAlias = str | tuple[Any, ...] | ArrayLike
 
 
@@ -28,6 +30,16 @@ def named_window(name: Hashable, length: int) -> np.ndarray:
     from scipy.signal import get_window
 
     return get_window(name, length)
+
+
+def _cached_if_named(method: Callable[..., T]) -> Callable[..., T]:
+    by_name = cached(lambda length, name, *args: method(Window(length, name), *args))
+
+    @wraps(method)
+    def call(window: "Window", *args: Hashable) -> T:
+        return by_name(window.length, window.name, *args) if window.given is None else method(window, *args)
+
+    return call
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,23 +70,31 @@ class Window:
     def values(self) -> Any:
         return named_window(self.name, self.length) if self.given is None else self.given
 
-    def norm(self, scaling: str | None, fs: float) -> Any:
-        """What SciPy divides a transform by, for "spectrum" or "density"."""
+    def _norm(self, scaling: str | None, fs: float) -> Any:
         if scaling is None:
             return 1.0
         values = self.values()
         return (fs * (values * values).sum()) ** 0.5 if scaling == "density" else abs(values.sum())
 
+    @_cached_if_named
+    def norm(self, scaling: str, fs: float) -> mx.array:
+        """What SciPy divides a transform by, for "spectrum" or "density"."""
+        return as_float(self._norm(scaling, fs), "window")
+
+    @_cached_if_named
     def scaled(self, scaling: str | None = None, fs: float = 1.0, gain: float = 1.0) -> mx.array:
         """The window with that division folded in, times `gain`."""
-        if self.given is None:
-            return _scaled_by_name(self.name, self.length, scaling, fs, gain)
-        return self._scaled(scaling, fs, gain)
+        return as_float(self.values() * (gain / self._norm(scaling, fs)), "window")
 
-    def _scaled(self, scaling: str | None, fs: float, gain: float) -> mx.array:
-        return as_float(self.values() * (gain / self.norm(scaling, fs)), "window")
-
-
-@cached
-def _scaled_by_name(name: Hashable, length: int, scaling: str | None, fs: float, gain: float) -> mx.array:
-    return Window(length, name)._scaled(scaling, fs, gain)
+    @_cached_if_named
+    def least_energy(self, hop: int, count: int, trimmed: bool) -> np.floating:
+        """The smallest sum of squared weights that `count` frames give to any sample."""
+        span = -(-self.length // hop)
+        # More frames than this only repeat the middle.
+        count = min(count, 2 * span + 1)
+        squares = np.zeros((span + 2 * count - 1) * hop)
+        squares[count * hop : count * hop + self.length] = np.asarray(self.values()) ** 2
+        running = squares.reshape(-1, hop).cumsum(axis=0)
+        energy: np.ndarray = (running[count:] - running[:-count]).ravel()
+        margin = self.length // 2 if trimmed else 0
+        return energy[margin : self.length + (count - 1) * hop - margin].min(initial=np.inf)

@@ -33,6 +33,15 @@ CASES = [
     like_scipy("csd", "broadcast median", X, Y[0], nperseg=90, average="median"),
     like_scipy("csd", "unequal lengths", X[0], Y[0, :1000], nperseg=90),
     like_scipy("coherence", "defaults", X, X + Y, fused=True),
+    like_scipy("coherence", "unequal lengths", X, Y[:, :1200], nperseg=30),
+    like_scipy("welch", "many segments", X, fused=True, nperseg=64, noverlap=50, detrend=False),
+    Case(
+        "cross sums",
+        lambda x, y: signal.csd(x, y, nperseg=9)[1],
+        lambda x, y: scipy.signal.csd(x, y, nperseg=9)[1],
+        (X[:, :400], Y[:, :400]),
+        ops=["cross_sums"],
+    ),
 ]
 
 

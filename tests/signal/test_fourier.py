@@ -19,7 +19,10 @@ Z = X + 1j * X[::-1]
 
 def like_scipy(name, label, x, dtype=mx.float32, **arguments):
     ours, theirs = (partial(getattr(module, name), **arguments) for module in (signal, scipy.signal))
-    return Case(f"{name} {label}", ours, theirs, (x,), dtype=dtype)
+    real = name == "resample" and not np.iscomplexobj(x)
+    ops = ["analytic_signal"] if name == "hilbert" else ["inverse_rfft"] if real else []
+    paths = None if ops else ("portable", "cuda", "metal", "coreml")
+    return Case(f"{name} {label}", ours, theirs, (x,), ops, dtype, paths=paths)
 
 
 CASES = [
@@ -39,7 +42,7 @@ CASES = [
 ]
 
 
-@parity(CASES, ("portable", "cuda", "metal", "coreml"))
+@parity(CASES)
 def test_parity(case, path):
     case.check(path)
 
