@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlxbridge.graph.capture import FlatFunction, capture
+from mlxbridge.graph.capture import FlatFunction, capture, capture_repeatable
 from mlxbridge.graph.fuse import fuse
 from mlxbridge.graph.ir import Graph, Node, Value
 from mlxbridge.graph.replay import replay
@@ -15,7 +15,7 @@ __all__ = ["Graph", "Node", "Value", "expand", "replay", "trace"]
 
 def trace(fn: FlatFunction, *inputs: mx.array) -> Graph:
     """The canonical graph of `fn`, which takes arrays shaped as `inputs` and returns one or a list."""
-    return _canonical(capture(fn, inputs))
+    return _canonical(capture_repeatable(fn, inputs))
 
 
 def expand(node: Node, fn: FlatFunction) -> list[Node]:

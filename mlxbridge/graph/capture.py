@@ -10,11 +10,17 @@ import mlx.core as mx
 
 from mlxbridge import op
 from mlxbridge.errors import ConversionError
-from mlxbridge.graph.exporter import NotExportable, kernel_init_values, read_graph, with_placeholders
+from mlxbridge.graph.exporter import (
+    NotExportable,
+    kernel_init_values,
+    read_graph,
+    same_arrays,
+    with_placeholders,
+)
 from mlxbridge.graph.intercept import intercepting, reaching_everywhere
 from mlxbridge.graph.ir import Graph
 from mlxbridge.graph.kernels import call_of
-from mlxbridge.graph.modules import ModuleWatcher
+from mlxbridge.graph.modules import ModuleWatcher, differs
 from mlxbridge.graph.recorder import Recorder, alias
 from mlxbridge.graph.stand_ins import OPAQUE, CustomRules, RuleUsed
 
@@ -44,18 +50,41 @@ def capture(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
             return _capture_with_rules(fn, inputs)
 
 
+def capture_repeatable(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
+    """Like `capture`, if `fn` gives the same graph twice running. Its first call may fill caches."""
+    previous = capture(fn, inputs)
+    for _ in range(2):
+        graph = capture(fn, inputs)
+        if _same_graph(previous, graph):
+            return graph
+        previous = graph
+    raise NotStatic(
+        "The function differs from call to call, as with a cache, a counter or NumPy's random numbers, "
+        "and a program would freeze one call. Pass what changes as an input."
+    )
+
+
+def _same_graph(first: Graph, second: Graph) -> bool:
+    def steps(graph: Graph) -> list[object]:
+        return [(n.op, n.attrs, n.output.shape, [x.is_constant for x in n.inputs]) for n in graph.nodes]
+
+    def constants(graph: Graph) -> list[mx.array]:
+        values = dict.fromkeys([*(x for node in graph.nodes for x in node.inputs), *graph.outputs])
+        return [x.data for x in values if x.data is not None]
+
+    before, now = constants(first), constants(second)
+    if len(before) != len(now) or repr(steps(first)) != repr(steps(second)):
+        return False
+    return all(
+        same or not differs(a, b) for same, a, b in zip(same_arrays(before, now), before, now, strict=True)
+    )
+
+
 def run_guarded(fn: FlatFunction, inputs: Sequence[mx.array]) -> list[mx.array]:
     """Evaluate `fn` for real, with the same care for its inputs and modules as tracing takes."""
-    try:
-        with _guarding_state(None):
-            outputs = _as_list(fn(*map(alias, inputs)))
-            mx.eval(outputs)
-    except RuntimeError as error:
-        if "without a primitive" not in str(error):
-            raise
-        raise NotStatic(
-            "The function keeps arrays for its next call, as a cache does: pass them in and return them."
-        ) from error
+    with _guarding_state(None):
+        outputs = _as_list(fn(*map(alias, inputs)))
+        mx.eval(outputs)
     return outputs
 
 
@@ -159,7 +188,7 @@ def _explain(error: ValueError) -> None:
         place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         raise NotStatic(
             f"The function reads the value of an array that depends on its inputs{place}. A program cannot "
-            "hold Python control flow that depends on data: use mx.where, or convert each branch."
+            "hold Python control flow that depends on data: use mx.where, and leave out print and mx.eval."
         ) from error
     if "Not implemented for" in str(error):
         raise ConversionError(

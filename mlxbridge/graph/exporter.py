@@ -112,13 +112,13 @@ def under_transform(arrays: Sequence[mx.array]) -> bool:
     return False
 
 
-def same_arrays(first: Sequence[mx.array], second: Sequence[mx.array]) -> bool:
-    """Whether each pair is known to be one array inside MLX. Python's `is` misses `x += 1`."""
+def same_arrays(first: Sequence[mx.array], second: Sequence[mx.array]) -> list[bool]:
+    """For each pair, whether it is known to be one array inside MLX. Python's `is` misses `x += 1`."""
     try:
         values = read_graph([*first, *second])[1]
     except NotExportable:
-        return False
-    return values[: len(first)] == values[len(first) :]
+        return [False] * len(first)
+    return [a is b for a, b in zip(values[: len(first)], values[len(first) :], strict=True)]
 
 
 def are_casts(arrays: Sequence[mx.array]) -> list[bool]:

@@ -21,6 +21,8 @@ MASKED = -1e4
 _CARRIES_MASK = MOVEMENT | {"Add", "AsType", "Maximum", "Minimum", "Select"}
 # Whatever they are given, their results fit float16.
 _BOUNDED = frozenset({"Cos", "Erf", "Log", "Log1p", "Sigmoid", "Sin", "Tanh"})
+# Scores that round to the same float16 would change which expert or token is chosen.
+_CHOICES = frozenset({"ArgPartition", "ArgReduce", "ArgSort"})
 _POINTWISE = UNARY | BROADCASTING | MOVEMENT
 # The most arithmetic steps over which a value is taken to be out of float16's range.
 _REACH = 4
@@ -34,6 +36,8 @@ def mark_float32(graph: Graph) -> None:
             _mark([node, *flow.after(node), *flow.statistic_before(node)])
         elif _reads_wide_integers(node):
             _mark([node, *flow.after(node)])
+        elif node.op in _CHOICES or (node.op == "Log" and flow.is_fed_float32(node)):
+            _mark([node, *flow.before(node)])
     _mark(_upcast_regions(graph))
     for output in graph.outputs:
         _mark(flow.state_update(output))
@@ -187,6 +191,22 @@ class _Flow:
                 if reader.op in _POINTWISE or reader.op == "Softmax":
                     yield reader
                     pending.append((reader, reach - (reader.op not in MOVEMENT)))
+
+    def before(self, start: Node) -> list[Node]:
+        """The last few pointwise ops and reductions that lead to a node."""
+        found: dict[Node, None] = {}
+        nodes = [start]
+        for _ in range(2 * _REACH):
+            earlier = dict.fromkeys(n for node in nodes for n in self._makers(node) if n not in found)
+            nodes = [n for n in earlier if n.op in _POINTWISE or n.op in ("Partition", "Reduce", "Softmax")]
+            found.update(dict.fromkeys(nodes))
+        return list(found)
+
+    def is_fed_float32(self, start: Node) -> bool:
+        return any(maker.float32 for node in (start, *self.before(start)) for maker in self._makers(node))
+
+    def _makers(self, node: Node) -> list[Node]:
+        return [self._producers[x] for x in node.inputs if x.is_inexact and x in self._producers]
 
     def statistic_before(self, start: Node) -> Iterator[Node]:
         """The mean of squares, or the like, to which an epsilon is added: squares leave the range first."""

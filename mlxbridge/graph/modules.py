@@ -82,15 +82,16 @@ class ModuleWatcher:
     def _restore(self) -> None:
         held_now = [{key: x for key, x in m.items() if isinstance(x, mx.array)} for m, _, _ in self._saved]
         before = [x for _, _, arrays in self._saved for x in arrays.values()]
-        if same_arrays(before, [x for held in held_now for x in held.values()]):
+        now = [x for held in held_now for x in held.values()]
+        if len(now) == len(before) and all(same_arrays(before, now)):
             return
         for (module, entries, arrays), held in zip(self._saved, held_now, strict=True):
             was_updated = id(module) in self._updated
             if not was_updated:
                 name = self._paths[id(module)] or type(module).__name__
-                self.changed += [f"{name}.{key}" for key, x in arrays.items() if _differs(held.get(key), x)]
-            for key, now in held.items():
-                if was_updated or not _evaluates(now):
+                self.changed += [f"{name}.{key}" for key, x in arrays.items() if differs(held.get(key), x)]
+            for key, x in held.items():
+                if was_updated or not _evaluates(x):
                     module[key] = entries.get(key)
             for key, old in arrays.items():
                 # As after `self.total += x`, which changes the very array that the module held.
@@ -102,7 +103,7 @@ def _call_code(module: nn.Module) -> object:
     return getattr(type(module).__call__, "__code__", None)
 
 
-def _differs(now: mx.array | None, before: mx.array) -> bool:
+def differs(now: mx.array | None, before: mx.array) -> bool:
     return now is None or not _evaluates([now, before]) or not mx.array_equal(now, before, equal_nan=True)
 
 

@@ -26,7 +26,7 @@ def partition(graph: Graph, refusals: Mapping[Node, str]) -> list[Part]:
     `refusals` gives the nodes that the back end cannot run, and why. If there are none, the one part is
     `graph` itself.
     """
-    refused = {node: f"{node}: {reason}" for node, reason in refusals.items()}
+    refused = {node: f"{node.label}: {reason}" for node, reason in refusals.items()}
     if not graph.inputs or not graph.outputs:
         return [Part(graph, ("the function has no inputs or no outputs that hold data",))]
     if not refused:

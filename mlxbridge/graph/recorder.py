@@ -14,9 +14,12 @@ import mlx.core as mx
 from mlxbridge.graph.ir import Node, Value
 
 
-class Scope(NamedTuple):
+@dataclass
+class Scope:
     path: str = ""
     float32: bool = False
+    # A transform makes new nodes from those inside it, so it takes on their need for float32.
+    is_transform: bool = False
 
 
 class _Region(NamedTuple):
@@ -55,10 +58,14 @@ class Recorder:
         self._scopes.pop()
 
     @contextmanager
-    def within(self, name: str, inputs: Any, float32: bool = False) -> Iterator[list[Any]]:
+    def within(
+        self, name: str, inputs: Any, float32: bool = False, is_transform: bool = False
+    ) -> Iterator[list[Any]]:
         """A scope inside the present one. The block appends its results to the list."""
         outer, results = self.scope, list[Any]()
-        self.enter(Scope(f"{outer.path}.{name}".lstrip("."), float32 or outer.float32), inputs)
+        for scope in self._scopes:
+            scope.float32 |= float32 and scope.is_transform
+        self.enter(Scope(f"{outer.path}.{name}".strip("."), float32 or outer.float32, is_transform), inputs)
         try:
             yield results
         finally:
@@ -75,7 +82,7 @@ class Recorder:
         for value, scope in zip(values, self._kept_in, strict=True):
             end = position.get(value, -1) + 1
             for node in nodes[done:end]:
-                node.path, node.float32 = scope
+                node.path, node.float32 = scope.path, scope.float32
             done = max(done, end)
         for op, attrs, inputs, outputs in self._regions:
             results = tuple(values[outputs])

@@ -184,7 +184,9 @@ def _transformed(trace: Trace, real: Function, wrapper: Any, /, *args: Any, **kw
         trace.transparent[id(wrapper)] = wrapper, _is_transparent(partial(real, wrapper))
     if trace.transparent[id(wrapper)][1]:
         return wrapped_by(wrapper)(*args, **kwargs)
-    return real(wrapper, *args, **kwargs)
+    with trace.recorder.within("", (args, kwargs), is_transform=True) as results:
+        results.append(real(wrapper, *args, **kwargs))
+    return results[0]
 
 
 def _is_transparent(call: Function) -> bool:

@@ -23,6 +23,7 @@ from mlxbridge.runtime.program import Program
 from mlxbridge.runtime.signature import Call
 from mlxbridge.runtime.trees import Spec
 
+_WIDE_INTEGERS = (mx.int64, mx.uint64, mx.uint32)
 _SMALL_INTEGER = 2**24
 
 
@@ -32,6 +33,7 @@ class Draft:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.graph = call.trace()
+        _copy_wide_outputs(self.graph)
         _declare_large_integers(self.graph, call.inputs)
         self.parts = partition(self.graph, coreml.refusals(self.graph))
 
@@ -40,11 +42,20 @@ class Draft:
         return [node for part in self.parts if not part.why for node in part.graph.nodes]
 
 
+def _copy_wide_outputs(graph: Graph) -> None:
+    """Give a node to each input or constant that is returned and may not fit Core ML, for planning."""
+    made = graph.producers()
+    for i, value in enumerate(graph.outputs):
+        if value not in made and value.dtype in (*_WIDE_INTEGERS, mx.float64):
+            graph.outputs[i] = Value(value.shape, value.dtype)
+            graph.nodes.append(Node("Reshape", (value,), (graph.outputs[i],)))
+
+
 def _declare_large_integers(graph: Graph, examples: Sequence[mx.array]) -> None:
     """Core ML's integers have 32 bits, so wider inputs are assumed small unless they are seen not to be."""
     draws = any(node.op == "RandomBits" for node in graph.nodes)
     for value, example in zip(graph.inputs, examples, strict=True):
-        if value.dtype in (mx.int64, mx.uint64, mx.uint32):
+        if value.dtype in _WIDE_INTEGERS:
             host = np.asarray(example)
             is_key = draws and value.dtype == mx.uint32
             if is_key or max(int(host.max()), -int(host.min())) > _SMALL_INTEGER:

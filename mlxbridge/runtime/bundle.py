@@ -51,7 +51,7 @@ def save(functions: Mapping[str, Function], metadata: Mapping[str, str], path: s
     if any(function.precision is None for function in functions.values()):
         raise MLXBridgeError("this package was made by another tool: copy its folder instead of saving it")
     packages = list(dict.fromkeys(s.package for f in functions.values() for s in f.native_segments))
-    reasons = [s.why for f in functions.values() for s in f.plan.segments if isinstance(s, MLXSegment)]
+    reasons = [why for segment in _mlx_segments(functions) for why in segment.why.split("; ")]
     if target.suffix == ".mlpackage" and reasons:
         raise ConversionError(
             f"An .mlpackage cannot hold the parts that run in MLX: {'; '.join(dict.fromkeys(reasons))}. "
@@ -174,9 +174,12 @@ def _member(folder: Path, name: str) -> Path:
     return member
 
 
+def _mlx_segments(functions: Mapping[str, Function]) -> list[MLXSegment]:
+    return [s for function in functions.values() for s in function.plan.segments if isinstance(s, MLXSegment)]
+
+
 def _check_consent(functions: Mapping[str, Function], allow_kernels: bool) -> None:
-    graphs = [s.graph for f in functions.values() for s in f.plan.segments if isinstance(s, MLXSegment)]
-    kernels = {str(node) for graph in graphs for node in graph.nodes if node.op == "CustomKernel"}
+    kernels = {n.label for s in _mlx_segments(functions) for n in s.graph.nodes if n.op == "CustomKernel"}
     if kernels and not allow_kernels:
         raise PackageError(
             f"it holds code, {', '.join(sorted(kernels))}. If you trust its author, pass allow_kernels=True"

@@ -1,13 +1,15 @@
 """Nested arguments and results. A layout is a tree with each array replaced by its `Spec`."""
 
+import copy
 import math
 import re
 from collections import namedtuple
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
 from mlxbridge.errors import ConversionError
@@ -37,7 +39,7 @@ class Spec:
         """`given` as the array that this describes. NumPy and Python numbers take on its dtype."""
         if not isinstance(given, (*_ARRAYS, bool, int, float, complex)):
             raise TypeError(f"{self.name} must be an array, {self}, not {type(given).__name__}")
-        array = given if isinstance(given, mx.array) else self._from_host(np.asarray(given))
+        array = given if isinstance(given, mx.array) else self._from_host(_host(given))
         if self.shape not in (None, tuple(array.shape)):
             raise ValueError(f"{self.name} must have shape {self.shape}, not {tuple(array.shape)}")
         if self.dtype is not None and array.dtype != self.dtype:
@@ -55,18 +57,40 @@ class Spec:
         return array
 
 
+def _host(numbers: Any) -> np.ndarray:
+    """MLX takes neither reversed views nor the other byte order."""
+    host = np.asarray(numbers)
+    return host.astype(host.dtype.newbyteorder("="), order="C", copy=False)
+
+
 def _children(tree: Any) -> list[tuple[Any, Any]] | None:
-    if type(tree) is dict:
+    if isinstance(tree, dict) and not isinstance(tree, nn.Module):
         return list(tree.items())
-    if isinstance(tree, list | tuple):
-        return list(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
-    return None
+    if (names := _field_names(tree)) is not None:
+        return [(name, getattr(tree, name)) for name in names]
+    return list(enumerate(tree)) if isinstance(tree, list | tuple) else None
+
+
+def _field_names(tree: Any) -> list[str] | None:
+    """Those of a named tuple or a dataclass."""
+    if is_dataclass(tree) and not isinstance(tree, Spec | type):
+        return [field.name for field in fields(tree)]
+    return list(tree._fields) if isinstance(tree, tuple) and hasattr(tree, "_fields") else None
 
 
 def _rebuilt(like: Any, items: list[Any]) -> Any:
+    names = _field_names(like)
     if isinstance(like, dict):
         return dict(zip(like, items, strict=True))
-    return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
+    if names is None:
+        return tuple(items) if isinstance(like, tuple) else items
+    if isinstance(like, tuple):
+        return type(like)(*items)
+    # A copy, since a dataclass may be frozen, or check its fields when it is made.
+    record = copy.copy(like)
+    for name, item in zip(names, items, strict=True):
+        object.__setattr__(record, name, item)
+    return record
 
 
 def map_leaves(fn: Callable[[str, Any], Any], tree: Any, name: str = "") -> Any:
@@ -93,12 +117,12 @@ def layout_of(tree: Any, name: str = "") -> Any:
 
     def describe(path: str, leaf: Any) -> Any:
         if isinstance(leaf, _ARRAYS):
-            array = leaf if isinstance(leaf, mx.array) else mx.array(np.asarray(leaf))  # type: ignore[arg-type]
+            array = leaf if isinstance(leaf, mx.array) else mx.array(_host(leaf))
             return Spec(_fresh_identifier(path, taken), tuple(array.shape), array.dtype)
         if not isinstance(leaf, _PLAIN):
             raise ConversionError(
                 f"{path} is a {type(leaf).__name__}, but a program's arguments and results are arrays, "
-                "Python numbers, strings and None, in lists, tuples and dicts"
+                "Python numbers, strings and None, in lists, tuples, dicts and dataclasses"
             )
         return leaf
 
@@ -133,7 +157,7 @@ def flatten(layout: Any, tree: Any, name: str) -> Iterator[mx.array]:
     else:
         if given is None or isinstance(tree, dict) or len(given) != len(expected):
             raise ValueError(f"{name} must be a list or tuple of {len(expected)}")
-        for (key, child), item in zip(expected, tree, strict=True):
+        for (key, child), (_, item) in zip(expected, given, strict=True):
             yield from flatten(child, item, f"{name}[{key}]")
 
 
@@ -156,8 +180,8 @@ def to_json(layout: Any) -> Any:
     if isinstance(layout, dict):
         return {"dict": [[to_json(key), to_json(child)] for key, child in children]}
     items = [to_json(child) for _, child in children]
-    if hasattr(layout, "_fields"):
-        return {"tuple": items, "type": type(layout).__name__, "fields": list(layout._fields)}
+    if (names := _field_names(layout)) is not None:
+        return {"tuple": items, "type": type(layout).__name__, "fields": names}
     return {"tuple": items} if isinstance(layout, tuple) else items
 
 
@@ -172,4 +196,4 @@ def from_json(entry: Any) -> Any:
         return {from_json(key): from_json(child) for key, child in entry["dict"]}
     items = tuple(map(from_json, entry["tuple"]))
     # namedtuple refuses any name that is not a plain identifier.
-    return namedtuple(entry["type"], entry["fields"])(*items) if "fields" in entry else items
+    return namedtuple(entry["type"], entry["fields"], rename=True)(*items) if "fields" in entry else items

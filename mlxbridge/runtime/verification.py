@@ -13,7 +13,7 @@ import numpy as np
 from mlxbridge.coreml.simulator import Simulator
 from mlxbridge.coreml.stored import PackageError
 from mlxbridge.graph import Graph, Node, Value, replay
-from mlxbridge.graph.float16 import MASKED
+from mlxbridge.graph.float16 import MASKED, peak
 from mlxbridge.graph.precise import run_precisely
 from mlxbridge.graph.replay import steps
 from mlxbridge.runtime.build import Draft
@@ -27,6 +27,8 @@ from mlxbridge.runtime.signature import Call, Example
 _ROUNDING = {mx.float16: 4e-3, mx.bfloat16: 3e-2}
 # Past this, a function and its graph in float32 differ by more than rounding.
 _WORST_ROUNDING = 0.25
+# Float32 rounding leaves less than this share of what cancelled.
+_NOISE = 1e-5
 _NODE_NAME = re.compile(r"n(\d+)(?:_|$)")
 # A package computes some values a little later than the graph does.
 _LOOK_BACK = 64
@@ -49,8 +51,8 @@ def error_of(result: np.ndarray, expected: np.ndarray) -> float:
             return float("inf")
         result, expected = result[finite], expected[finite]
     with np.errstate(all="ignore"):
-        difference, peak = np.abs(result - expected).max(initial=0), np.abs(expected).max(initial=0)
-    return float(difference) / (float(peak) or 1.0) if np.isfinite(difference) else float("inf")
+        difference, top = np.abs(result - expected).max(initial=0), np.abs(expected).max(initial=0)
+    return float(difference) / (float(top) or 1.0) if np.isfinite(difference) else float("inf")
 
 
 def _host(x: mx.array) -> np.ndarray:
@@ -89,6 +91,25 @@ class Checker:
             for y, e in zip(wide, self._expected, strict=True)
         ]
 
+    @cached_property
+    def _nudged(self) -> list[list[np.ndarray]]:
+        """The graph's results for a few inputs that are close to the example, but round differently."""
+
+        def results(step: int) -> list[np.ndarray]:
+            inputs = [x * (1 + step * 1e-4) if x.dtype == mx.float32 else x for x in self.draft.call.inputs]
+            return list(map(_host, replay(self.draft.graph, inputs, run_precisely)))
+
+        return list(map(results, range(1, 5)))
+
+    def _error_of_noise(self, result: np.ndarray, i: int) -> float:
+        """An output that cancels to rounding noise has no peak of its own, so the inputs' is used."""
+        expected = self._expected[i]
+        scale = max((peak(x) for x in self.draft.call.inputs if x.dtype == mx.float32), default=0.0)
+        is_small = expected.dtype.kind == "f" and np.abs([result, expected]).max() < _NOISE * scale
+        if is_small and any(error_of(other[i], expected) > _WORST_ROUNDING for other in self._nudged):
+            return float(np.abs(result - expected).max()) / scale
+        return float("inf")
+
     def check(self, function: Function) -> Report:
         segments, tolerance = function.native_segments, max(function.tolerance, self._rounding)
         size = sum(
@@ -106,6 +127,8 @@ class Checker:
             found = error_of(result, self._expected[i])
             if found > tolerance and (self._rounding or self._partitions):
                 found = min(found, error_of(result, self._replayed[i]))
+            if found > tolerance:
+                found = min(found, self._error_of_noise(result, i))
             report.errors[spec.name] = found
         return report
 

@@ -68,7 +68,7 @@ class Weights:
         return (
             not all(_same(link(), before) for link, before in self._links)
             or any(now.tobytes() != before.tobytes() for now, before in self._host)
-            or not same_arrays(self._aliases, self.arrays)
+            or not all(same_arrays(self._aliases, self.arrays))
         )
 
 

@@ -1,7 +1,10 @@
 import threading
+from functools import partial
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 
 import mlxbridge
@@ -86,6 +89,8 @@ def test_an_op_marks_its_own_arithmetic_only():
         ("Exp in decay", True),
         ("Cos", False),
     ]
+    nodes = trace(lambda x: mx.cos(mx.vmap(lambda row: decay(row)[0])(mx.sin(x))), X).nodes
+    assert [node.float32 for node in nodes] == [False, True, False]
 
 
 def test_a_chain_deeper_than_the_stack():
@@ -110,6 +115,28 @@ def test_weights_that_are_only_cast_up_stay_narrow():
     weight = trace(layer, X).nodes[0].inputs[1]
     assert (weight.dtype, weight.data.dtype) == (mx.float32, mx.bfloat16)
     assert_same(layer)
+
+
+def attention_block(fast, x):
+    x = fast.layer_norm(fast.rms_norm(x, None, 0.1), X[0], None, 0.2).reshape(1, 2, 2, 64)
+    x = fast.rope(x, 32, traditional=True, base=1e6, scale=0.5, offset=3)
+    x = fast.rope(x, 64, traditional=False, base=None, scale=1.0, offset=0, freqs=X[1, :32].abs() + 1)
+    x = fast.scaled_dot_product_attention(x, x[:, :1], x[:, 1:], scale=0.3, mask="causal")
+    return fast.scaled_dot_product_attention(x, x, x, scale=0.2, mask=X[:2, :2] > 0, sinks=X[2, :2])
+
+
+def test_every_device_gives_the_same_graph():
+    traced = ops(partial(attention_block, mx.fast))
+    with mx.stream(mx.cpu):
+        assert ops(partial(attention_block, mx.fast)) == traced
+    assert traced[:2] == ["RMSNorm", "LayerNorm"]
+
+
+def test_ops_that_stay_fused_on_a_gpu_are_decomposed():
+    """A function from mx.import_function has them, as does one that holds MLX's own functions."""
+    fn = partial(attention_block, SimpleNamespace(**vars(mx.fast)))
+    assert not {"RoPE", "ScaledDotProductAttention"} & set(ops(fn))
+    assert_same(fn)
 
 
 def test_lazy_constants(tmp_path):
@@ -160,6 +187,7 @@ def test_control_flow_on_data_is_refused_with_its_line():
     ("fn", "message"),
     [
         (lambda x: x + mx.random.normal(x.shape), "draws random numbers"),
+        (lambda x: x + mx.array(np.random.default_rng().random(64)), "differs from call to call"),
         (nn.Sequential(nn.Dropout(0.5)), r"training mode: call \.eval\(\)"),
     ],
 )
@@ -221,5 +249,5 @@ def test_tracing_does_not_disturb_another_thread_and_leaves_mlx_as_it_was():
         return -x
 
     assert ops(fn) == ["Negative"]
-    assert seen == [[0.5, 0.5], [4.0]]
+    assert seen[:2] == [[0.5, 0.5], [4.0]]
     assert mx.linalg.solve is real

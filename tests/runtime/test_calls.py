@@ -2,6 +2,7 @@
 
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -68,6 +69,18 @@ def test_call(name, tmp_path):
             assert y == e
 
 
+def test_dataclasses(tmp_path):
+    @dataclass(frozen=True)
+    class Result:
+        logits: mx.array
+        cache: object = None
+
+    program = mlxbridge.convert(lambda r: Result(-r.logits), Result(X), precision="float32")
+    assert isinstance(program(Result(X)), Result)
+    program.save(tmp_path / "m.mlpackage")
+    assert mx.array_equal(mlxbridge.load(tmp_path / "m.mlpackage")(Result(2 * X)).logits, -2 * X)
+
+
 def test_package_keeps_the_functions_order_and_names(tmp_path):
     program = mlxbridge.convert(lambda z, y, x: {"b": z - y, "a": x * 2}, X, x=X, y=X, metadata={"note": "é"})
     program.save(tmp_path / "m.mlpackage")
@@ -80,7 +93,7 @@ def test_package_keeps_the_functions_order_and_names(tmp_path):
 
 def test_numpy_and_python_values_take_the_inputs_dtype():
     program = mlxbridge.convert(lambda x, s, i: x[i] * s, np.ones(3), mx.array(1.0), mx.array([0]))
-    assert program(np.arange(3.0), 2, np.array([2])).tolist() == [4.0]
+    assert program(np.arange(3.0)[::-1], 2, np.array([0], ">i8")).tolist() == [4.0]
 
 
 @pytest.mark.parametrize(
@@ -103,6 +116,7 @@ def test_wide_integers_are_exact_or_refused():
     with pytest.raises(ValueError, match="i must hold values from"):
         mlxbridge.convert(lambda i: i + 1, small)(large)
     assert mlxbridge.convert(lambda i: i + 1, large)(large * 2).item() == 2**41 + 1
+    assert [y.item() for y in mlxbridge.convert(lambda i: (i, large * 4), large)(large)] == [2**40, 2**42]
 
 
 def test_random_numbers_from_a_key_follow_the_key():
@@ -129,7 +143,7 @@ def test_functions_that_change_their_arguments_or_keep_a_cache_are_refused():
 
     with pytest.raises(ConversionError, match="changes a list or dict"):
         mlxbridge.convert(lambda xs: xs.append(xs[0] * 2) or xs[0], [X])
-    with pytest.raises(ConversionError, match="keeps arrays for its next call"):
+    with pytest.raises(ConversionError, match="differs from call to call"):
         mlxbridge.convert(remembers, X)
     with pytest.raises(ConversionError, match="cache is a object"):
         mlxbridge.convert(lambda x, cache: x, X, object())

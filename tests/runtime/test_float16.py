@@ -122,6 +122,12 @@ def test_a_bfloat16_model_is_not_held_to_its_own_rounding():
     assert report.ok and report.kept_float32 == []
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_an_output_that_cancels_to_noise_is_accepted(seed):
+    x = mx.random.normal((8, 32), key=mx.random.key(seed)) + 1
+    assert abs(mlxbridge.convert(lambda x: (x - x.mean()).mean(), x)(x).item()) < 1e-4
+
+
 def test_compression_reports_size_and_error():
     layer = nn.Linear(256, 256)
     x = mx.random.normal((2, 256))

@@ -71,7 +71,7 @@ def test_layer(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "gemma3_text", "gpt2", "gpt_oss", "deepseek_v3", "mamba2", "qwen3_next"]
+    "name", ["llama", "gemma2", "gpt2", "gpt_oss", "deepseek_v3", "mamba2", "qwen3_next"]
 )
 def test_architecture(name):
     model = SWEEP["small_model"](name)
