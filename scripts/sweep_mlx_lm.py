@@ -154,6 +154,8 @@ SPECIAL = {
         "num_kv_heads": [2] * LAYERS,
         "ffn_multipliers": [1.5] * LAYERS,
     },
+    # It writes to fixed places in its logits.
+    "phi3small": {"vocab_size": 100352},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "num_key_value_heads": 1},
     "spark2_5": {"layer_types": ALTERNATING, "rope_parameters": dict.fromkeys(ALTERNATING, ROPE)},
 }
@@ -194,7 +196,8 @@ def error_after_conversion(model: nn.Module, precision: str) -> float:
         program.save(Path(folder, "model.mlpackage"))
         logits = mlxbridge.load(Path(folder, "model.mlpackage"))(fresh)
     expected = model(fresh)
-    return float(mx.abs(logits - expected).max() / mx.abs(expected).max())
+    difference = mx.where(logits == expected, 0, logits - expected)
+    return float(mx.abs(difference).max() / mx.abs(mx.where(mx.isinf(expected), 0, expected)).max())
 
 
 def main(names: list[str]) -> int:

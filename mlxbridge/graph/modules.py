@@ -69,7 +69,7 @@ class ModuleWatcher:
             self._recorder.enter(Scope(path, self._recorder.scope.float32), arguments)
 
     def _adopt(self, root: nn.Module) -> None:
-        weights = []
+        weights: list[mx.array] = []
         for path, module in root.named_modules():
             if id(module) not in self._paths:
                 self._paths[id(module)] = path
