@@ -7,9 +7,9 @@ import numpy as np
 
 from mlxbridge.arrays import as_float
 from mlxbridge.op import Arrays
-from mlxbridge.ops.matmul import exact_matmul
 from mlxbridge.signal.coefficients import holds_complex, library
 from mlxbridge.signal.extension import excerpt
+from mlxbridge.signal.rows import matmul
 from mlxbridge.signal.statespace import LARGEST, Powers, System, constant
 
 _CHUNK_BITS = 6
@@ -44,30 +44,35 @@ def blocks_of(system: System, length: int) -> Blocks:
     return Blocks(*(as_float(matrix, "filter", allow_complex=True) for matrix in matrices))
 
 
-def run_blocks(blocks: Blocks, x: mx.array, state: mx.array, levels: mx.array, reverse: bool) -> Arrays:
+def run_blocks(
+    blocks: Blocks, x: mx.array, state: mx.array | None, levels: mx.array | None, reverse: bool
+) -> Arrays:
     """Filter the rows of `x - levels[:, 0]` from `state`, add `levels[:, 1]`, and give the last state too."""
     (rows, length), size = x.shape, blocks.input_to_output.shape[0]
     count, tail = -(-length // size), (length - 1) % size + 1
-    x = (x[:, ::-1] if reverse else x) - levels[:, :1]
+    x = x[:, ::-1] if reverse else x
+    x = x if levels is None else x - levels[:, :1]
+    state = mx.zeros((rows, blocks.across_tail.shape[0]), x.dtype) if state is None else state
     chunks = excerpt(x, 0, count * size).reshape(rows, count, size)
     starts = _first_states(blocks, chunks, state)
     # In a matrix product a NaN would spoil the samples before it too.
     finite = mx.isfinite(chunks)
     spoiled = mx.cumsum(mx.stop_gradient(mx.where(finite, 0, chunks)), axis=2)
-    forced = exact_matmul(mx.where(finite, chunks, 0), blocks.input_to_output)
-    y = forced + exact_matmul(starts, blocks.state_to_output) + spoiled
-    y = y.reshape(rows, count * size)[:, :length] + levels[:, 1:]
-    last = exact_matmul(starts[:, -1], blocks.across_tail)
-    last = last + exact_matmul(x[:, -tail:], blocks.input_to_state[-tail:])
+    forced = matmul(mx.where(finite, chunks, 0), blocks.input_to_output)
+    y = forced + matmul(starts, blocks.state_to_output) + spoiled
+    y = y.reshape(rows, count * size)[:, :length]
+    y = y if levels is None else y + levels[:, 1:]
+    last = matmul(starts[:, -1], blocks.across_tail)
+    last = last + matmul(x[:, -tail:], blocks.input_to_state[-tail:])
     return (y[:, ::-1] if reverse else y), last
 
 
 def _first_states(blocks: Blocks, chunks: mx.array, state: mx.array) -> mx.array:
     states, count = state[:, None], chunks.shape[1]
     if count > 1:
-        states = mx.concatenate([states, exact_matmul(chunks, blocks.input_to_state)[:, :-1]], axis=1)
+        states = mx.concatenate([states, matmul(chunks, blocks.input_to_state)[:, :-1]], axis=1)
     for level in range((count - 1).bit_length()):
         reach = 1 << level
-        carried = exact_matmul(states[:, :-reach], blocks.across_chunks[level])
+        carried = matmul(states[:, :-reach], blocks.across_chunks[level])
         states = mx.concatenate([states[:, :reach], states[:, reach:] + carried], axis=1)
     return states

@@ -8,11 +8,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.msl import Kernel, Target
-from mlxbridge.op import Arrays, Op
+from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.ops.sums import long_sum
 from mlxbridge.ops.tables import cached
 from mlxbridge.signal.blocked import Blocks, blocks_of, run_blocks
-from mlxbridge.signal.coefficients import on_device
 from mlxbridge.signal.statespace import LARGEST, Powers, System, in_series
 
 _FILTER = Kernel(
@@ -26,7 +25,7 @@ MAX_SECTIONS = 8  # in one launch
 _SIDE = 32  # the kernel's samples in a chunk, and chunks in a tile
 _TILE = _SIDE * _SIDE
 _GPU_GROUPS = 4096  # enough to fill a large GPU
-_MAX_SPANS = 2048  # every span reads the summaries of all before it
+_MAX_SPANS = 1024  # every span reads the summaries of all before it
 _MIN_SPLIT_TILES = 16  # a shorter row is done before a second launch would start
 
 
@@ -41,7 +40,7 @@ class Stage:
     def of(sections: np.ndarray) -> "Stage":
         return Stage(in_series(sections), sections)
 
-    def __call__(self, x: mx.array, state: mx.array, levels: mx.array, reverse: bool) -> Arrays:
+    def __call__(self, x: mx.array, state: mx.array | None, levels: mx.array | None, reverse: bool) -> Arrays:
         """As `run_blocks`."""
         return (_DENSE if self.sections is None else _CASCADE)(x, state, levels, stage=self, reverse=reverse)
 
@@ -64,7 +63,7 @@ class Stage:
             rows.append(
                 np.concatenate([section, [0], powers.orbit(c, _SIDE).ravel(), p, q, a[1, 0] * q, [0]])
             )
-        return on_device(np.clip(rows, -LARGEST, LARGEST))
+        return mx.array(np.clip(rows, -LARGEST, LARGEST))
 
     @cached_property
     def summary_tables(self) -> Arrays:
@@ -72,7 +71,7 @@ class Stage:
         powers, b = Powers(self.system.a), self.system.b
         weights = Powers(powers[_SIDE].T).orbit(b, _SIDE)[::-1].reshape(_SIDE, -1, 2).swapaxes(0, 1)
         across = [*(powers[k] for k in range(_SIDE - 1, 0, -1)), np.eye(len(b)), powers[_TILE]]
-        return on_device(weights), on_device(np.array(across))
+        return mx.array(np.ascontiguousarray(weights)), mx.array(np.array(across))
 
 
 @cached
@@ -84,7 +83,13 @@ def _blocks(stage: Stage, length: int) -> Blocks:
 def _leaps(stage: Stage, tiles: int) -> mx.array:
     """The state matrix across 1, 2, 4, ... 32 spans of this many tiles."""
     spans = Powers(Powers(stage.system.a)[tiles * _TILE])
-    return on_device(np.array([spans.square(k) for k in range(6)]))
+    return mx.array(np.array([spans.square(k) for k in range(6)]))
+
+
+@cached
+def _zeros(rows: int, columns: int) -> mx.array:
+    """Filling an array would take a launch, as the whole filter does."""
+    return mx.array(np.zeros((rows, columns), np.float32))
 
 
 def _spans(target: Target, rows: int, tiles: int) -> int:
@@ -95,14 +100,24 @@ def _spans(target: Target, rows: int, tiles: int) -> int:
     return -(-tiles // -(-tiles // spans))
 
 
-def _portable(x: mx.array, state: mx.array, levels: mx.array, *, stage: Stage, reverse: bool) -> Arrays:
+def _portable(
+    x: mx.array, state: mx.array | None, levels: mx.array | None, *, stage: Stage, reverse: bool
+) -> Arrays:
     return run_blocks(_blocks(stage, x.shape[1]), x, state, levels, reverse)
 
 
 def _launch(
-    target: Target, x: mx.array, state: mx.array, levels: mx.array, *, stage: Stage, reverse: bool
+    target: Target,
+    x: mx.array,
+    state: mx.array | None,
+    levels: mx.array | None,
+    *,
+    stage: Stage,
+    reverse: bool,
 ) -> Arrays:
-    rows, order, tiles = *state.shape, -(-x.shape[1] // _TILE)
+    rows, order, tiles = x.shape[0], len(stage.system.b), -(-x.shape[1] // _TILE)
+    state = _zeros(rows, order) if state is None else state
+    levels = _zeros(rows, 2) if levels is None else levels
     spans = _spans(target, rows, tiles)
     leaps = _leaps(stage, -(-tiles // spans) if spans > 1 else 1)
     template = {"SECTIONS": order // 2, "REVERSE": reverse}
@@ -128,12 +143,12 @@ def _launch(
 
 
 def _backward(
-    target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays, *, stage: Stage, reverse: bool
-) -> Arrays:
+    target: Target, operands: Operands, cotangents: Arrays, outputs: Arrays, *, stage: Stage, reverse: bool
+) -> Operands:
     dy, dlast = cotangents
-    no_levels = mx.zeros_like(operands[2])
-    dx, dstate = _launch(target, dy, dlast[:, ::-1], no_levels, stage=stage.adjoint, reverse=not reverse)
-    return dx, dstate[:, ::-1], mx.stack([-long_sum(dx), long_sum(dy)], axis=1)
+    dx, dstate = _launch(target, dy, dlast[:, ::-1], None, stage=stage.adjoint, reverse=not reverse)
+    dlevels = None if operands[2] is None else mx.stack([-long_sum(dx), long_sum(dy)], axis=1)
+    return dx, dstate[:, ::-1], dlevels
 
 
 _CASCADE = Op("iir", _portable, _launch, _backward, batched=(0, 1, 2), float32=True, replay=True)

@@ -67,15 +67,6 @@ def known(values: Values) -> np.ndarray | None:
     return unrounded(np.array(values), "coefficients")
 
 
-def on_device(table: np.ndarray) -> mx.array:
-    """A kernel's table, as float32 or int32. CUDA leaves an array made from NumPy in host memory."""
-    host = mx.array(np.ascontiguousarray(table, np.float32 if table.dtype.kind == "f" else np.int32))
-    if mx.default_device().type == mx.gpu:
-        mx.eval(copy := host + 0)
-        return copy
-    return host
-
-
 class Frozen(NamedTuple):
     """A NumPy array as a cache key."""
 

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import product
 from math import prod
 
 import mlx.core as mx
@@ -12,7 +13,7 @@ from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.signal.coefficients import Values, unrounded
 from mlxbridge.signal.fft_convolution import by_fft
 from mlxbridge.signal.polyphase import Rate, polyphase
-from mlxbridge.signal.rows import check_axis, narrowed, to_rows, widened
+from mlxbridge.signal.rows import narrowed, to_rows, widened
 
 Shape = tuple[int, ...]
 
@@ -29,7 +30,7 @@ def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "
         raise ValueError("in1 and in2 must not be empty")
     if method == "auto" and _scipy_sums_directly(first.shape, second.shape, mode):
         method = "direct"
-    return _convolve(first, second, mode, range(first.ndim), direct=method == "direct")
+    return _convolve(first, second, mode, tuple(range(first.ndim)), direct=method == "direct")
 
 
 def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> mx.array:
@@ -74,7 +75,7 @@ def _along_axes(
     pairs = enumerate(zip(first.shape, second.shape, strict=True))
     if any(axis not in axes and 1 not in sizes and sizes[0] != sizes[1] for axis, sizes in pairs):
         raise ValueError(f"incompatible shapes for in1 and in2: {first.shape} and {second.shape}")
-    return _convolve(first, second, mode, axes, in_blocks=in_blocks)
+    return _convolve(first, second, mode, tuple(axes), in_blocks=in_blocks)
 
 
 def _checked_axes(axes: int | Sequence[int], ndim: int) -> list[int]:
@@ -88,7 +89,7 @@ def _checked_axes(axes: int | Sequence[int], ndim: int) -> list[int]:
         raise ValueError("axes exceeds dimensionality of input")
     if len({axis % ndim for axis in given}) < len(given):
         raise ValueError("all axes must be unique")
-    return sorted(check_axis(axis, ndim) for axis in given)
+    return sorted(axis % ndim for axis in given)
 
 
 @lru_cache(maxsize=1024)
@@ -101,25 +102,21 @@ def _scipy_sums_directly(first: Shape, second: Shape, mode: str) -> bool:
 
 
 def _convolve(
-    first: Values,
-    second: Values,
-    mode: str,
-    axes: Sequence[int],
-    direct: bool = False,
-    in_blocks: bool = False,
+    first: Values, second: Values, mode: str, axes: Shape, direct: bool = False, in_blocks: bool = False
 ) -> mx.array:
-    arrays = [as_float(x, name, allow_complex=True) for x, name in ((first, "in1"), (second, "in2"))]
-    dtype, (a, b) = mx.result_type(*arrays), map(widened, arrays)
-    kept = _kept(a.shape, b.shape, mode, axes)
-    if a.size < b.size:
-        a, b, first, second = b, a, second, first
-    shared = all(axis in axes or b.shape[axis] == 1 for axis in range(b.ndim))
+    kept = _kept(first.shape, second.shape, mode, axes)
+    if first.size < second.size:
+        first, second = second, first
+    signal, taps = as_float(first, "in1", allow_complex=True), unrounded(second, "in2")
+    # Like a Python number, a NumPy filter leaves the precision to the signal.
+    dtype = mx.float32 if isinstance(second, mx.array) and second.dtype != signal.dtype else signal.dtype
+    shared = all(axis in axes or size == 1 for axis, size in enumerate(taps.shape))
     if not axes:
-        y = (a * b)[kept]
-    elif direct or (shared and b.size + _TAPS_PER_PASS * b.size // max(b.shape) <= _DIRECT_TAPS):
-        y = _by_sums(a, unrounded(second, "in2"), kept)
+        y = (widened(signal) * as_float(taps, "in2", allow_complex=True))[kept]
+    elif direct or (shared and taps.size + _TAPS_PER_PASS * taps.size // max(taps.shape) <= _DIRECT_TAPS):
+        y = _by_sums(widened(signal), taps, kept)
     else:
-        y = by_fft(a, b, axes, in_blocks)[kept]
+        y = by_fft(widened(signal), taps, axes, in_blocks)[kept]
         if _holds_integers(first) and _holds_integers(second):
             y = y.round()
     return narrowed(y, dtype)
@@ -129,7 +126,8 @@ def _holds_integers(x: Values) -> bool:
     return not mx.issubdtype(x.dtype, mx.inexact) if isinstance(x, mx.array) else x.dtype.kind in "biu"
 
 
-def _kept(first: Shape, second: Shape, mode: str, axes: Sequence[int]) -> tuple[slice, ...]:
+@lru_cache(maxsize=1024)
+def _kept(first: Shape, second: Shape, mode: str, axes: Shape) -> tuple[slice, ...]:
     """The part of the full convolution that `mode` asks for."""
     margins = [first[axis] - second[axis] for axis in axes]
     if mode == "valid" and min(margins, default=0) < 0 < max(margins):
@@ -148,12 +146,12 @@ def _by_sums(x: mx.array, taps: Values, kept: tuple[slice, ...]) -> mx.array:
     rate = Rate(1, 1, kept[axis].start, kept[axis].stop - kept[axis].start)
     rows, restore = to_rows(x, axis)
     across = [1 if i == axis else size for i, size in enumerate(taps.shape)]
-    others = (*kept[:axis], slice(None), *kept[axis + 1 :])
-    total = None
-    for place in np.ndindex(*across):
+
+    def filtered(place: Shape) -> mx.array:
         y = restore(polyphase(rows, taps[(*place[:axis], slice(None), *place[axis + 1 :])], rate))
-        if prod(across) > 1:
-            y = mx.pad(y, [(shift, size - 1 - shift) for shift, size in zip(place, across, strict=True)])
-        total = y[others] if total is None else total + y[others]
-    assert total is not None
-    return total
+        if prod(across) == 1:
+            return y
+        y = mx.pad(y, [(shift, size - 1 - shift) for shift, size in zip(place, across, strict=True)])
+        return y[(*kept[:axis], slice(None), *kept[axis + 1 :])]
+
+    return reduce(mx.add, map(filtered, product(*map(range, across))))

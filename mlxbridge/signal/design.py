@@ -1,6 +1,7 @@
 """Turns fixed coefficients into stages that are accurate in float32. All of it is float64, and cached."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property, lru_cache
 from itertools import accumulate
 
@@ -8,7 +9,18 @@ import numpy as np
 
 from mlxbridge.signal.cascade import MAX_SECTIONS, Stage
 from mlxbridge.signal.coefficients import Frozen
-from mlxbridge.signal.statespace import Basis, coupled_basis, coupled_sections, dense_form
+from mlxbridge.signal.statespace import (
+    Basis,
+    coupled_basis,
+    coupled_sections,
+    dense_form,
+    in_series,
+    orthonormalised,
+)
+
+# A cascade that magnifies its own rounding by more than this, as wide band-stops do, runs as one dense system.
+_MAX_NOISE_GAIN = 64
+_MAX_DENSE_SECTIONS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,12 +36,13 @@ class Design:
         """About how many times larger than an error in SciPy's state its effect on the output is."""
         from scipy.signal import lfilter
 
-        denominators = self.factors[:, 1]
-        echoes = (np.abs(lfilter([1], a, np.eye(1, 1 << 14)[0])) for a in denominators)
-        # An unstable filter's output grows as fast as its errors do.
-        return max(
-            (float(echo.max()) for echo in echoes if echo[-1] < 2.5 * echo[: 1 << 13].max()), default=1
+        echoes = (
+            np.abs(lfilter([np.abs(a).sum() / 4], a, np.eye(1, 1 << 14)[0])) for a in self.factors[:, 1]
         )
+        # An unstable filter's output grows as fast as its errors do.
+        peaks = [echo.max() for echo in echoes if echo[-1] < 2.5 * echo[: 1 << 13].max()]
+        in_sections = self.factors.shape[2] == 3 and self.factors.dtype.kind == "f"
+        return float(max([*peaks, _noise_gain(self.factors) if in_sections else 1]))
 
 
 @lru_cache(maxsize=256)
@@ -60,11 +73,17 @@ def _cascade(biquads: np.ndarray, stateful: bool) -> tuple[tuple[Stage, ...], Ba
     balanced = biquads.copy()
     balanced[:, 0] *= (scales / np.append(1, scales[:-1]))[:, None]
     sections = coupled_sections(balanced)
-    stages = tuple(Stage.of(sections[i : i + MAX_SECTIONS]) for i in range(0, len(sections), MAX_SECTIONS))
-    if not stateful:
-        return stages, None
-    (enter, leave), scales = coupled_basis(sections), np.repeat(scales, 2)
-    return stages, Basis(enter * scales, leave / scales)
+    dense = len(sections) <= _MAX_DENSE_SECTIONS and _noise_gain(biquads) > _MAX_NOISE_GAIN
+    basis = None
+    if stateful or dense:
+        (enter, leave), scales = coupled_basis(sections), np.repeat(scales, 2)
+        basis = Basis(enter * scales, leave / scales)
+        if dense:
+            system, basis = orthonormalised(in_series(sections), basis)
+            return (Stage(system),), basis if stateful else None
+    return tuple(
+        Stage.of(sections[i : i + MAX_SECTIONS]) for i in range(0, len(sections), MAX_SECTIONS)
+    ), basis
 
 
 def _log_gains(biquads: np.ndarray) -> np.ndarray:
@@ -77,14 +96,22 @@ def _log_gains(biquads: np.ndarray) -> np.ndarray:
     return np.where(biquads[:, 0].any(axis=1, keepdims=True), above - below, 0)
 
 
-def _quietest_order(biquads: np.ndarray) -> np.ndarray:
+def _log_noise_gains(so_far: np.ndarray, total: np.ndarray) -> np.ndarray:
     """Rounding after a section scales with the peak gain up to there, times that of the sections left."""
+    return so_far.max(axis=1) + (total - so_far).max(axis=1) - total.max()
+
+
+def _noise_gain(biquads: np.ndarray) -> float:
+    so_far = np.cumsum(_log_gains(biquads), axis=0)
+    return float(np.exp2(min(_log_noise_gains(so_far, so_far[-1]).max(), 1000)))
+
+
+def _quietest_order(biquads: np.ndarray) -> np.ndarray:
     gains = _log_gains(biquads)
     done, total = np.zeros(gains.shape[1]), gains.sum(axis=0)
     left, order = list(range(len(biquads))), []
     while left:
-        candidates = done + gains[left]
-        order.append(left.pop(np.argmin(candidates.max(axis=1) + (total - candidates).max(axis=1))))
+        order.append(left.pop(np.argmin(_log_noise_gains(done + gains[left], total))))
         done += gains[order[-1]]
     return biquads[order]
 
@@ -139,12 +166,23 @@ def _quadratics(polynomial: np.ndarray) -> tuple[float, list[np.ndarray]]:
     """A gain and real factors, in powers of the delay. For an odd order the last is linear."""
     # A leading tap that is zero but for rounding would put a root near infinity.
     delay = int(np.argmax(np.abs(polynomial) > 1e-14 * np.abs(polynomial).max())) if polynomial[0] != 1 else 0
-    roots = np.roots(polynomial[delay:])
+    roots = _roots(polynomial[delay:])
     linear = [(1, -root) for root in np.sort(roots[roots.imag == 0].real)] + [(0, 1)] * delay + [(1, 0)]
     factors = [np.array([1, -2 * z.real, z.real**2 + z.imag**2]) for z in roots[roots.imag > 0]]
     return polynomial[delay], factors + [
         np.convolve(*linear[i : i + 2]) for i in range(0, len(linear) - 1, 2)
     ]
+
+
+def _roots(polynomial: np.ndarray) -> np.ndarray:
+    """Roots that crowd around ±1 are found more accurately as offsets from there."""
+    mean = -polynomial[1] / polynomial[0] / (len(polynomial) - 1) if len(polynomial) > 1 else 0
+    if not 0.75 < abs(mean) < 1.25 or polynomial[-1] == 0:
+        return np.roots(polynomial)
+    centre, shifted = round(mean), [Fraction(value) for value in polynomial]
+    for end in range(len(shifted), 1, -1):
+        shifted[:end] = accumulate(shifted[:end], lambda total, value: centre * total + value)
+    return np.roots(np.array(shifted, np.float64)) + centre
 
 
 def _hides_a_pole(biquads: np.ndarray) -> bool:

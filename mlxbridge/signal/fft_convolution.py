@@ -1,39 +1,50 @@
 """Full convolution through MLX's FFT, whole or by overlap-add."""
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import mlx.core as mx
+import numpy as np
 
-from mlxbridge.op import Arrays, Op
+from mlxbridge.arrays import as_float
+from mlxbridge.ops.precision import in_float32
+from mlxbridge.ops.tables import cached
+from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, library
 from mlxbridge.signal.extension import excerpt
-from mlxbridge.signal.rows import is_complex
+
+Axes = tuple[int, ...]
+
+_MAX_CACHED_TAPS = 1 << 16  # anything longer is more likely a second signal than a filter
 
 
-def by_fft(a: mx.array, b: mx.array, axes: Sequence[int], in_blocks: bool) -> mx.array:
-    """Convolve along `axes` and broadcast along the others."""
-    return _FFT_CONVOLVE(a, b, axes=tuple(axes), split=tuple(axes) if in_blocks else ())[0]
+def by_fft(x: mx.array, taps: Values, axes: Axes, in_blocks: bool) -> mx.array:
+    """Convolve along `axes` and broadcast along the others. NumPy taps have their spectrum cached."""
+    form = partial(_in_blocks, axes=axes, split=axes if in_blocks else ())
+    if isinstance(taps, np.ndarray) and taps.size <= _MAX_CACHED_TAPS:
+        return in_float32("fft_convolve", partial(form, b=taps), x)
+    return in_float32("fft_convolve", form, x, _as_mlx(taps))
 
 
-def _portable(a: mx.array, b: mx.array, *, axes: tuple[int, ...], split: tuple[int, ...]) -> Arrays:
+def _as_mlx(x: Values) -> mx.array:
+    return as_float(x, "in2", allow_complex=True)
+
+
+def _in_blocks(a: Values, b: Values, axes: Axes, split: Axes) -> mx.array:
     if not split:
-        return (_whole(a, b, axes),)
-    *rest, axis = split
+        return _whole(a, b, axes)
+    axis, rest = split[-1], split[:-1]
     long, short = (a, b) if a.shape[axis] >= b.shape[axis] else (b, a)
     length, overlap = long.shape[axis], short.shape[axis] - 1
     step = _step(length, overlap)
     if step is None:
-        return _portable(a, b, axes=axes, split=tuple(rest))
+        return _in_blocks(a, b, axes, rest)
     # The blocks become a batch axis just before `axis`.
     count = -(-length // step)
-    blocks = mx.unflatten(
-        excerpt(long.swapaxes(axis, -1), 0, count * step).swapaxes(axis, -1), axis, (count, step)
-    )
-    shifted = tuple(i + (i >= axis) for i in axes)
-    (pieces,) = _portable(blocks, mx.expand_dims(short, axis), axes=shifted, split=tuple(rest))
+    whole_steps = excerpt(_as_mlx(long).swapaxes(axis, -1), 0, count * step).swapaxes(axis, -1)
+    blocks, short = mx.unflatten(whole_steps, axis, (count, step)), library(short).expand_dims(short, axis)
+    pieces = _in_blocks(blocks, short, tuple(i + (i >= axis) for i in axes), rest)
     pieces = mx.moveaxis(mx.moveaxis(pieces, axis, -1), axis, -1)
-    return (mx.moveaxis(_overlap_add(pieces, step)[..., : length + overlap], -1, axis),)
+    return mx.moveaxis(_overlap_add(pieces, step)[..., : length + overlap], -1, axis)
 
 
 def _overlap_add(pieces: mx.array, step: int) -> mx.array:
@@ -55,16 +66,29 @@ def _step(length: int, overlap: int) -> int | None:
     return size - overlap if size < length and 2 * (overlap + 1) < length else None
 
 
-def _whole(a: mx.array, b: mx.array, axes: tuple[int, ...]) -> mx.array:
+def _whole(a: Values, b: Values, axes: Axes) -> mx.array:
     from scipy.fft import next_fast_len
 
     full = {axis: a.shape[axis] + b.shape[axis] - 1 for axis in axes}
-    sizes = [2 * next_fast_len(-(-size // 2), real=True) for size in full.values()]
-    forward, inverse = (
-        (mx.fft.fftn, mx.fft.ifftn) if is_complex(a) or is_complex(b) else (mx.fft.rfftn, mx.fft.irfftn)
+    # MLX's derivatives of an inverse real transform are wrong for odd sizes.
+    sizes = tuple(2 * next_fast_len(-(-size // 2), real=True) for size in full.values())
+    real = not (holds_complex(a) or holds_complex(b))
+    first, second = (
+        _spectrum(x, sizes, axes, real)
+        if isinstance(x, mx.array)
+        else _fixed(Frozen.of(x), sizes, axes, real)
+        for x in (a, b)
     )
-    y = inverse(forward(a, sizes, axes) * forward(b, sizes, axes), sizes, axes)
+    y = (mx.fft.irfftn if real else mx.fft.ifftn)(first * second, sizes, axes)
     return y[tuple(slice(full.get(axis)) for axis in range(y.ndim))]
 
 
-_FFT_CONVOLVE = Op("fft_convolve", _portable, float32=True)
+def _spectrum(x: mx.array, sizes: Axes, axes: Axes, real: bool) -> mx.array:
+    return (mx.fft.rfftn if real else mx.fft.fftn)(x, sizes, axes)
+
+
+@cached
+def _fixed(taps: Frozen, sizes: Axes, axes: Axes, real: bool) -> mx.array:
+    # Until it is evaluated, an array belongs to this thread's stream.
+    mx.eval(spectrum := _spectrum(_as_mlx(taps.thaw()), sizes, axes, real))
+    return spectrum

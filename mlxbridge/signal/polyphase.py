@@ -11,7 +11,7 @@ from mlxbridge.msl import CannotLaunch, Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.ops.matmul import exact_matmul
 from mlxbridge.ops.tables import cached
-from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, on_device
+from mlxbridge.signal.coefficients import Frozen, Values, holds_complex
 from mlxbridge.signal.extension import excerpt
 from mlxbridge.signal.frames import frame
 from mlxbridge.signal.rows import by_parts
@@ -70,7 +70,7 @@ def _band(count: int, up: int, down: int, offset: int, block: int, strip: int) -
     width = -(-((firsts[..., -1] - firsts[..., 0]).max() + reach) // 4) * 4
     taps = times - (firsts[..., :1] + np.arange(width)[:, None]) * up
     taps = np.where((taps >= 0) & (taps < count), taps, count)
-    return _Band(mx.array(taps.astype(np.int32)), on_device(firsts[:, 0]), firsts[:, 0, 0])
+    return _Band(mx.array(taps.astype(np.int32)), mx.array(firsts[:, 0].astype(np.int32)), firsts[:, 0, 0])
 
 
 def _bank(taps: mx.array | None, fixed: Frozen | None, rate: Rate, *shape: int) -> tuple[mx.array, _Band]:
@@ -85,7 +85,7 @@ def _bank(taps: mx.array | None, fixed: Frozen | None, rate: Rate, *shape: int) 
 
 @cached
 def _fixed_bank(fixed: Frozen, *layout: int) -> mx.array:
-    return on_device(np.append(fixed.thaw(), 0)[np.asarray(_band(*layout).taps)])
+    return mx.array(np.append(fixed.thaw(), 0)[np.asarray(_band(*layout).taps)])
 
 
 def _reach(taps: mx.array | None, fixed: Frozen | None, rate: Rate) -> int:
@@ -130,7 +130,7 @@ def _windows(x: mx.array, starts: np.ndarray, width: int, hop: int, blocks: int)
 
 @cached
 def _integers(*values: int) -> mx.array:
-    return on_device(np.array(values))
+    return mx.array(values, mx.int32)
 
 
 def _launch(

@@ -1,18 +1,15 @@
 """Applies a recursive filter to rows, whatever kind of array holds its coefficients, signal and state."""
 
-from contextlib import nullcontext
-
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import as_float
 from mlxbridge.msl import CannotLaunch, Target
 from mlxbridge.op import Arrays, Op, tracer
-from mlxbridge.ops.matmul import exact_matmul
-from mlxbridge.ops.tables import cached
 from mlxbridge.signal.blocked import blocks_of, run_blocks
-from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, known, library, on_device
+from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, known, library
 from mlxbridge.signal.design import Design, design
+from mlxbridge.signal.rows import matmul
 from mlxbridge.signal.statespace import dense_form
 
 # Past the first sensitivity a float32 state costs accuracy. Past the second it costs the result.
@@ -34,7 +31,7 @@ def _dispatch(factors: Values, x: mx.array, zi: Values, levels: mx.array | None,
         x = x.astype(mx.complex64)
     if x.size == 0:
         return (x,) if zi is None else (x, as_float(zi, "zi", allow_complex=True).astype(x.dtype))
-    levels = _zeros(x.shape[0], 2).astype(x.dtype) if levels is None else levels.astype(x.dtype)
+    levels = None if levels is None else levels.astype(x.dtype)
     if isinstance(factors, np.ndarray):
         return _run_fixed(factors, x, zi, levels, reverse, float64_state=tracer.get() is None)
     zi = None if zi is None else as_float(zi, "zi", allow_complex=True).astype(x.dtype)
@@ -42,14 +39,8 @@ def _dispatch(factors: Values, x: mx.array, zi: Values, levels: mx.array | None,
     return op(x, zi, levels, factors, reverse=reverse)
 
 
-@cached
-def _zeros(rows: int, columns: int) -> mx.array:
-    """Filling an array takes a launch, as the whole filter does."""
-    return on_device(np.zeros((rows, columns)))
-
-
 def _run_fixed(
-    factors: np.ndarray, x: mx.array, zi: Values, levels: mx.array, reverse: bool, float64_state: bool
+    factors: np.ndarray, x: mx.array, zi: Values, levels: mx.array | None, reverse: bool, float64_state: bool
 ) -> Arrays:
     factors = factors if factors.imag.any() else factors.real
     plan = design(Frozen.of(factors), zi is not None)
@@ -66,20 +57,19 @@ def _parts_as_rows(values: Values) -> Values:
 
 
 def _run_design(
-    plan: Design, x: mx.array, zi: Values, levels: mx.array, reverse: bool, float64_state: bool
+    plan: Design, x: mx.array, zi: Values, levels: mx.array | None, reverse: bool, float64_state: bool
 ) -> Arrays:
     basis = None if zi is None else plan.basis
     state = None if basis is None else _change_basis(zi, basis.enter).astype(x.dtype)
     finals, start = [], 0
     for i, stage in enumerate(plan.stages):
-        order = len(stage.system.b)
-        first = (
-            _zeros(x.shape[0], order).astype(x.dtype) if state is None else state[:, start : start + order]
-        )
-        ends = (i == 0, i == len(plan.stages) - 1)
-        x, final = stage(x, first, levels if all(ends) else mx.where(mx.array(ends), levels, 0), reverse)
+        end = start + len(stage.system.b)
+        # The first stage subtracts one level, and the last adds the other.
+        used = (i == 0, i == len(plan.stages) - 1)
+        own = levels if levels is None or all(used) else mx.where(mx.array(used), levels, 0)
+        x, final = stage(x, None if state is None else state[:, start:end], own, reverse)
         finals.append(final)
-        start += order
+        start = end
     if basis is None:
         return (x,)
     return x, _scipy_state(plan, mx.concatenate(finals, axis=1), basis.leave, float64_state)
@@ -106,26 +96,31 @@ def _change_basis(state: Values, matrix: Values) -> mx.array:
             return (state @ mx.array(matrix, mx.float64)).astype(mx.float32)
     state, matrix = (as_float(values, "zi", allow_complex=True) for values in (state, matrix))
     # The terms cancel, so they need every bit, which a GPU's matrix units do not give.
-    return (state[:, :, None] * matrix).sum(axis=1) if len(matrix) <= 32 else exact_matmul(state, matrix)
+    return (state[:, :, None] * matrix).sum(axis=1) if len(matrix) <= 32 else matmul(state, matrix)
 
 
 def _adaptive_portable(
-    x: mx.array, zi: mx.array | None, levels: mx.array, factors: mx.array, *, reverse: bool
+    x: mx.array, zi: mx.array | None, levels: mx.array | None, factors: mx.array, *, reverse: bool
 ) -> Arrays:
     # Only the CPU has float64, and Core ML has none: there it serves just for constants, which are folded.
     wide = not holds_complex(factors) and (tracer.get() is None or known(factors) is not None)
-    with mx.stream(mx.cpu) if wide else nullcontext():
+    with mx.stream(mx.cpu):
         factors = factors.astype(mx.float64) if wide else factors
         system, basis = dense_form(factors / factors[:, 1:, :1])
         blocks = blocks_of(system, x.shape[1])
         enter, leave = (as_float(matrix, "filter", allow_complex=True) for matrix in basis)
-    state = mx.zeros((x.shape[0], len(leave)), x.dtype) if zi is None else _change_basis(zi, enter)
-    y, final = run_blocks(blocks, x, state, levels, reverse)
+    y, final = run_blocks(blocks, x, None if zi is None else _change_basis(zi, enter), levels, reverse)
     return (y,) if zi is None else (y, _change_basis(final, leave))
 
 
 def _adaptive_launch(
-    target: Target, x: mx.array, zi: mx.array | None, levels: mx.array, factors: mx.array, *, reverse: bool
+    target: Target,
+    x: mx.array,
+    zi: mx.array | None,
+    levels: mx.array | None,
+    factors: mx.array,
+    *,
+    reverse: bool,
 ) -> Arrays:
     values = known(factors)
     if values is None:

@@ -7,6 +7,7 @@ import mlx.core as mx
 from numpy.lib.array_utils import normalize_axis_index
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.ops.matmul import exact_matmul
 
 Transform = Callable[[mx.array], mx.array]
 
@@ -43,6 +44,11 @@ def is_complex(x: mx.array) -> bool:
 def by_parts(transform: Transform, x: mx.array) -> mx.array:
     """Apply a linear function of real arrays to `x`, which may be complex."""
     return transform(x.real) + 1j * transform(x.imag) if is_complex(x) else transform(x)
+
+
+def matmul(a: mx.array, b: mx.array) -> mx.array:
+    """`exact_matmul` of real or complex matrices."""
+    return by_parts(lambda right: by_parts(lambda left: exact_matmul(left, right), a), b)
 
 
 def widened(x: mx.array) -> mx.array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from mlxbridge.signal.coefficients import Values, holds_complex, library
 
-LARGEST = float(np.finfo(np.float32).max)
+LARGEST = 3e38  # near float32's limit, and still finite in a matrix unit's fewer bits
 
 
 class System(NamedTuple):
@@ -110,28 +110,54 @@ def in_series(sections: Values) -> System:
 def dense_form(factors: Values) -> tuple[System, Basis]:
     """One monic transfer function `[1, 2, taps]`, or biquads `[count, 2, 3]`, as a single system."""
     if factors.shape[2] != 3:
-        return _orthogonal_form(factors[0, 0], factors[0, 1])
+        # Even in float64, the direct form's high powers are lost to rounding until a first pass tames it.
+        return orthonormalised(*orthonormalised(*_direct_form(factors[0, 0], factors[0, 1]), strides=()))
     sections = coupled_sections(factors)
-    return in_series(sections), coupled_basis(sections)
+    form = in_series(sections), coupled_basis(sections)
+    return form if len(factors) == 1 else orthonormalised(*form)
 
 
-def _orthogonal_form(b: Values, a: Values) -> tuple[System, Basis]:
-    """A monic filter of any order, without its roots, in states whose first responses are orthonormal."""
+def _direct_form(b: Values, a: Values) -> tuple[System, Basis]:
     order = a.shape[0] - 1
     identity = constant(np.eye(order), a)
     companion = constant(np.eye(order, k=1), a) - a[1:, None] * identity[0]
-    responses = Powers(companion).orbit(identity[0], max(64, 2 * order))
+    return System(companion, b[1:] - a[1:] * b[0], identity[0], b[0]), Basis(identity, identity)
+
+
+def orthonormalised(
+    system: System, basis: Basis, strides: tuple[int, ...] = (32, 1024)
+) -> tuple[System, Basis]:
+    """The same filter in states whose responses are about orthonormal, so that no two of them cancel."""
+    a, b, c, d = system
     # Any basis gives the same filter, so this one needs no gradient.
-    forward, inverse = _triangular_factor(mx.stop_gradient(responses) if library(a) is mx else responses)
-    system = System(forward @ companion @ inverse, forward @ (b[1:] - a[1:] * b[0]), inverse[0], b[0])
-    return system, Basis(forward.T, inverse.T)
+    settled = mx.stop_gradient if library(a) is mx else np.asarray
+    forward, inverse = _triangular_factor(_responses(settled(a), settled(c), strides))
+    changed = System(forward @ a @ inverse, forward @ b, c @ inverse, d)
+    return changed, Basis(basis.enter @ forward.T, inverse.T @ basis.leave)
+
+
+def _responses(a: Values, c: Values, strides: tuple[int, ...]) -> Values:
+    """Each state's response as a column, sampled ever more thinly and weighted to make up for it."""
+    # An unstable mode would swamp the others.
+    xp, powers, count = library(a), Powers(a / _growth(a)), max(64, 2 * len(c))
+    later = [Powers(powers[stride]).orbit(c, count)[2:] * stride**0.5 for stride in strides]
+    rows = xp.concatenate([powers.orbit(c, count), *later])
+    # A state that a zero hides has no response of its own.
+    return xp.concatenate([rows, constant(np.eye(len(c)), a) * (1e-9 * abs(rows).max(axis=0) + 1e-18)])
+
+
+def _growth(matrix: Values) -> Values:
+    """The spectral radius, or one if that is more, from the size of a high power."""
+    xp, logarithm = library(matrix), 0
+    for k in range(21):
+        size = abs(matrix).max() + 1e-30
+        matrix, logarithm = (matrix / size) @ (matrix / size), logarithm + xp.log(size) / 2**k
+    return xp.exp(xp.maximum(logarithm, 0))
 
 
 def _triangular_factor(columns: Values) -> tuple[Values, Values]:
     """R of a QR factorisation, and its inverse. MLX's own can be neither mapped nor converted."""
     xp, (height, width) = library(columns), columns.shape
-    # An unstable mode would swamp the others.
-    columns = columns / xp.maximum(abs(columns).max(axis=1, keepdims=True) * 1e-6, 1)
     work = xp.concatenate([columns, constant(np.eye(width), columns)])
     upper, rows, inverse = constant(np.triu(np.ones((width, width))), columns), [], []
     for k in range(width):

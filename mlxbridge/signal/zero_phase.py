@@ -8,14 +8,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
-from mlxbridge.ops.matmul import exact_matmul
 from mlxbridge.ops.sums import long_sum
 from mlxbridge.ops.tables import cached
 from mlxbridge.signal.coefficients import Frozen, Values, known, library, vector
 from mlxbridge.signal.extension import PADTYPES, extend
 from mlxbridge.signal.polyphase import Rate, polyphase
 from mlxbridge.signal.recursion import recur
-from mlxbridge.signal.rows import signal_rows
+from mlxbridge.signal.rows import matmul, signal_rows
 from mlxbridge.signal.transfer import Transfer, biquads
 
 
@@ -123,7 +122,7 @@ def _gustafsson(transfer: Transfer, x: mx.array, irlen: int | None) -> mx.array:
     if ends:
         mismatch = mx.concatenate([mismatch[:, :ends], mismatch[:, -ends:]], axis=1)
     onto, back = _gustafsson_maps(Frozen.of(transfer.b), Frozen.of(transfer.a), ends or length, bool(ends))
-    correction = exact_matmul(mx.stack([long_sum(mismatch * column) for column in onto], axis=1), back)
+    correction = matmul(mx.stack([long_sum(mismatch * column) for column in onto], axis=1), back)
     if not ends:
         return y + correction
     parts = (y[:, :ends] + correction[:, :ends], y[:, ends:-ends], y[:, -ends:] + correction[:, ends:])

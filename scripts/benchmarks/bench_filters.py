@@ -102,10 +102,10 @@ WORK = (
 
 def converter(make: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:
     """Peers get float32 coefficients that are already on their device."""
-    made: dict[bytes, Any] = {}
+    made: dict[object, Any] = {}
 
     def convert(values: np.ndarray) -> Any:
-        key = values.tobytes()
+        key = (values.shape, values.tobytes())
         return made[key] if key in made else made.setdefault(key, make(values.astype(np.float32)))
 
     return convert

@@ -31,6 +31,8 @@ CASES = [
     row("sosfilt with a state", lambda s, x, z: s.sosfilt(SOS, x, zi=z), noise((3, 1061)), noise((2, 3, 2))),
     row("sosfilt in spans", lambda s, x, z: s.sosfilt(SOS, x, zi=z), noise(40_001), noise((2, 2))),
     row("one sample", lambda s, x, z: s.sosfilt(SOS, x, zi=z), noise(1), noise((2, 2))),
+    row("eight samples", lambda s, x, z: s.sosfilt(SOS, x, zi=z), noise((4, 2)), noise((2, 4, 2))),
+    row("seven samples", lambda s, x: s.sosfilt(SOS, x), noise(7)),
     row("middle axis", lambda s, x, z: s.sosfilt(SOS, x, 1, z), noise((2, 7, 3)), noise((2, 2, 2, 3))),
     row("bfloat16", lambda s, x: s.sosfilt(SOS, x), noise((2, 1024)), dtype=mx.bfloat16),
     row("complex signal", lambda s, x: s.sosfilt(SOS, x), complex_noise((2, 70))),
@@ -90,6 +92,7 @@ HARD = {
     "near Nyquist": scipy.butter(4, 0.9995, "high", output="sos"),
     "gain below float32": scipy.butter(16, 1e-3, output="sos"),
     "two launches": scipy.cheby1(20, 1, 0.2, output="sos"),
+    "wide band-stop": scipy.cheby1(8, 1, [0.0006, 0.012], "bandstop", output="sos"),
     "integrator": np.array([[1.0, 0, 0, 1, -1, 0]]),
     "poles at both ones": np.array([[1.0, 0, 0, 1, 0, -1]]),
     "double integrator": np.array([[1.0, 0, 0, 1, -2, 1]]),
@@ -111,6 +114,22 @@ def test_an_unstable_filter_keeps_silence_silent(path):
     x = np.r_[np.zeros(30_000), noise(40)]
     with on_path(path):
         assert_close(signal.lfilter([1], [1, -2.5, 1], x), scipy.lfilter([1], [1, -2.5, 1], x), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "coefficients"),
+    [
+        ("sosfilt", [scipy.butter(8, 0.001, output="sos")]),
+        ("sosfilt", [scipy.butter(8, [0.1, 0.95], "bandstop", output="sos")]),
+        ("lfilter", scipy.butter(4, [0.127, 0.149], "band")),
+        ("lfilter", ([1, 0, 0, 0], [1, -1.01, 0.2, -0.2])),
+    ],
+)
+def test_hard_filters_as_mlx_arrays_in_the_form_that_is_differentiated(function, coefficients):
+    x, arrays = np.float32(noise(5000)), [mx.array(np.float32(values)) for values in coefficients]
+    with on_path("portable"):
+        y = getattr(signal, function)(*arrays, x)
+    assert_close(y, getattr(scipy, function)(*map(wide, arrays), np.float64(x)), 2e-5)
 
 
 def test_a_transfer_function_that_float32_would_make_unstable():
@@ -139,6 +158,8 @@ def test_a_large_offset_costs_zero_phase_filters_no_precision():
         ("sosfilt", [SOS], (2, 2)),
         ("sosfilt", [HARD["band"]], (4, 2)),
         ("sosfilt", [HARD["elliptic"]], (8, 2)),
+        ("sosfilt", [scipy.bessel(8, [0.18, 0.95], "bandstop", output="sos")], (8, 2)),
+        ("lfilter", scipy.cheby2(8, 60, [0.19, 0.53], "bandstop"), (16,)),
         ("lfilter", scipy.butter(5, 48, "high", fs=16000), (5,)),
         ("lfilter", scipy.butter(2, [0.2, 0.3], "band"), (4,)),
     ],
@@ -237,6 +258,15 @@ def test_a_narrow_filter_held_by_a_model_converts_accurately():
     program = mlxbridge.convert(lambda v: signal.sosfilt(sos, v), x, precision="float32", verify=False)
     assert [segment.backend for segment in program.plan.segments] == ["coreml"]
     assert_close(program(x), scipy.sosfilt(wide(sos), wide(x)), 2e-5)
+
+
+def test_a_float16_package_keeps_its_filters_accurate():
+    def front_end(module, x):
+        return module.resample_poly(module.sosfiltfilt(HARD["band"], x), 2, 3)
+
+    x = np.float32(noise(5000))
+    program = mlxbridge.convert(lambda v: front_end(signal, v), mx.array(x))
+    assert_close(program(mx.array(x)), front_end(scipy, np.float64(x)), 1e-3)
 
 
 def test_a_filter_is_designed_once():

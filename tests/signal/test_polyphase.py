@@ -28,6 +28,8 @@ CASES = [
     row("160/441", lambda s, x: s.resample_poly(x, 160, 441, axis=1), noise((3, 1500))),
     row("partial strips", lambda s, x: s.resample_poly(x, 301, 200), noise(700)),
     row("one sample", lambda s, x: s.resample_poly(x, 3, 2), noise(1)),
+    row("eight samples", lambda s, x: s.resample_poly(x, 1, 2), noise(8), dtype=mx.float16),
+    row("seven samples", lambda s, x: s.resample_poly(x, 1, 2), noise(7)),
     row("bfloat16", lambda s, x: s.resample_poly(x, 2, 1), noise((7, 3)), dtype=mx.bfloat16),
     row("given window", lambda s, x, h: s.resample_poly(x, 2, 3, window=h, padtype="line"), noise(80), TAPS),
     row("mean removed", lambda s, x: s.resample_poly(x, 2, 3, 1, padtype="mean"), noise((2, 40)) + 9),
