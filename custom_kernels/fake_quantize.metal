@@ -9,12 +9,12 @@ const float first_step = scale[first_channel], limit = float((1 << (BITS - 1)) -
 
 // Division may branch, so every load is issued before the first one.
 float values[TILE / THREADS];
-GPU_UNROLL
+GPU_UNROLL SIMD_LOOP
 for (uint turn = 0; turn < TILE / THREADS; ++turn) {
   const uint i = turn * THREADS + thread_position_in_threadgroup.x;
   values[turn] = i < count ? float((x + first)[i]) : 0.0f;
 }
-GPU_UNROLL
+GPU_UNROLL SIMD_LOOP
 for (uint turn = 0; turn < TILE / THREADS; ++turn) {
   const uint i = turn * THREADS + thread_position_in_threadgroup.x;
   const float step = one_channel ? first_step : scale[(first_channel + (phase + i) / after) % channels];

@@ -40,7 +40,7 @@ def plot(ecg: mx.array, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def main(folder: Path) -> None:
+def main(folder: Path) -> bool:
     folder.mkdir(parents=True, exist_ok=True)
     ecg = mx.array(get_toy_ecg()[0], mx.float32)
     first, second = ecg[:MINUTE], ecg[MINUTE : 2 * MINUTE]
@@ -49,8 +49,8 @@ def main(folder: Path) -> None:
     print(f"Wrote ecg.png and ecg.mlpackage in {folder}. On a minute that it was not traced with:")
     report = mlxbridge.verify(mlxbridge.load(folder / "ecg.mlpackage"), pipeline, second)
     print(report)
-    sys.exit(0 if report.ok else 1)
+    return report.ok
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if len(sys.argv) > 1 else "."))
+    sys.exit(0 if main(Path(sys.argv[1] if len(sys.argv) > 1 else ".")) else 1)

@@ -13,7 +13,7 @@ _FRAMES_PER_GROUP = 64
 
 
 def cross_sums(x: mx.array, y: mx.array) -> list[mx.array]:
-    """Σ|x|², Σ|y|² and the real and imaginary parts of Σ conj(x)·y, from [..., frames, bins] to [..., bins]."""
+    """Σ|x|², Σ|y|² and both parts of Σ conj(x)·y, from [..., frames, bins] to [..., bins]."""
     x, y = mx.broadcast_arrays(x, y)
     *batch, count, bins = x.shape
     (sums,) = _OP(x.reshape(-1, count, bins), y.reshape(-1, count, bins))
