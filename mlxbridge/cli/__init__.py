@@ -49,7 +49,7 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error} (--traceback shows where)"
 
 
-def _note(message: Warning | str, *_: Any) -> None:
+def _note(message: Any, *_: Any, **__: Any) -> None:
     print(f"mlxbridge: note: {one_line(str(message))}", file=sys.stderr)
 
 

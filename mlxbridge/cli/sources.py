@@ -79,7 +79,7 @@ def _from_export(file: Path, random: np.random.Generator, trusted: bool) -> dict
             f"{file} holds a custom kernel, which is code: to run it, pass --trust-remote-code"
         )
     try:
-        fn = mx.import_function(str(file))
+        fn: Any = mx.import_function(str(file))
     except (RuntimeError, ValueError, MemoryError) as error:
         raise MLXBridgeError(f"{file} is not a function that this MLX can import: {error}") from error
     examples = []

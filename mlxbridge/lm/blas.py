@@ -35,7 +35,10 @@ class Embedding(nn.Embedding):
         return _product(x, self.weight) if _worth_it(x, self.weight) else super().as_linear(x)
 
 
+_SUBSTITUTES: dict[type, type] = {nn.Linear: Linear, nn.Embedding: Embedding}
+
+
 def use_numpy_blas(model: nn.Module) -> None:
     if sys.platform == "linux" and mx.default_device().type == mx.cpu:
         for module in model.modules():
-            module.__class__ = {nn.Linear: Linear, nn.Embedding: Embedding}.get(type(module), type(module))
+            module.__class__ = _SUBSTITUTES.get(type(module), type(module))

@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import sys
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -73,16 +72,13 @@ class LanguageModel:
             raise MLXBridgeError(f"{self.folder} has no tokenizer")
         quick = self.folder / "tokenizer.json"
         if not quick.is_file():
-            return self.tokenizer.encode(text)
+            return load_tokenizer(self.folder, self.trust_remote_code).encode(text)
         from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_file(str(quick))
-        tokenizer.no_truncation(), tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
         return tokenizer.encode(text).ids
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        return load_tokenizer(self.folder, self.trust_remote_code)
 
 
 def load_model(source: str | Path, *, trust_remote_code: bool = False) -> LanguageModel:

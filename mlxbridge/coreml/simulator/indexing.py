@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mlxbridge.coreml.simulator.table import Array, op
+from mlxbridge.coreml.simulator.table import Array, on_axis, op
 
 _LAST_OPSET_WITH_NEGATIVE_INDICES = 6
 _COMBINE = {
@@ -27,7 +27,7 @@ def _checked(indices: Array, size: int, opset: int) -> Array:
 
 
 def _along_axis(x: Array, indices: Array, axis: Any, opset: int) -> tuple[Array, ...]:
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis] = _checked(indices, x.shape[axis], opset)
     return tuple(index)
 
@@ -45,7 +45,7 @@ def gather(
     axis, batch = int(axis) % x.ndim, x.shape[:batch_dims]
     indices = _checked(indices, x.shape[axis], opset)
     if not batch:
-        return x[(*[slice(None)] * axis, indices)]
+        return x[on_axis(axis, indices)]
     rows = np.stack([x[i].take(indices[i], axis - len(batch)) for i in np.ndindex(batch)])
     return rows.reshape(*batch, *rows.shape[1:])
 
@@ -79,7 +79,7 @@ def _scattered(
 
 @op()
 def scatter(data: Array, indices: Array, opset: int, axis: Any = 0, **rest: Any) -> Array:
-    index = (*[slice(None)] * (axis % data.ndim), _checked(indices, data.shape[axis], opset))
+    index = on_axis(axis % data.ndim, _checked(indices, data.shape[axis], opset))
     return _scattered(data, index, **rest)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mlxbridge.coreml.simulator.table import Array, op
+from mlxbridge.coreml.simulator.table import Array, on_axis, op
 
 
 @op(exact=True)
@@ -118,7 +118,7 @@ def slice_update(x: Array, update: Array, **where: Any) -> Array:
 def sliding_windows(x: Array, axis: Any, size: Any, stride: Any = 1) -> Array:
     axis = int(axis) % x.ndim
     windows = np.moveaxis(np.lib.stride_tricks.sliding_window_view(x, int(size), axis), -1, axis + 1)
-    return windows[(*[slice(None)] * axis, slice(None, None, stride))]
+    return windows[on_axis(axis, slice(None, None, stride))]
 
 
 @op(exact=True)

@@ -76,7 +76,8 @@ def lstm(
     if direction == "bidirectional":
         (h, back_h), (c, back_c) = np.split(initial_h, 2, -1), np.split(initial_c, 2, -1)
         forward = _lstm_one_way(x, h, c, "forward", **rest)
-        backward = _lstm_one_way(x, back_h, back_c, "reverse", **rest | {"bias": 0, "peephole": None} | back)
+        rest |= {"bias": 0, "peephole": None} | back
+        backward = _lstm_one_way(x, back_h, back_c, "reverse", **rest)
         sequence, h, c = (np.concatenate(pair, -1) for pair in zip(forward, backward, strict=True))
     else:
         sequence, h, c = _lstm_one_way(x, initial_h, initial_c, direction, **rest)

@@ -30,6 +30,16 @@ def op(name: str = "", *, exact: bool = False, narrow: tuple[str, ...] = ()) -> 
     return register
 
 
+def trailing(*slices: Any) -> Any:
+    """An index into the last axes."""
+    return (..., *slices)
+
+
+def on_axis(axis: int, index: Any) -> Any:
+    """An index into one axis, counted from the front."""
+    return (*[slice(None)] * axis, index)
+
+
 def along(values: Any, axis: int, rank: int) -> Array:
     """A scalar or vector shaped to broadcast along `axis`."""
     shape = [1] * rank

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from mlxbridge.coreml.simulator.table import Array, along, op
+from mlxbridge.coreml.simulator.table import Array, along, on_axis, op, trailing
 
 Padding = list[tuple[int, int]]
 
@@ -43,7 +43,7 @@ def _padded(x: Array, padding: Padding, value: float = 0) -> Array:
 def _windows(x: Array, spans: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> Array:
     """A view of shape [batch, channel, *positions, *kernel]."""
     view = sliding_window_view(x, tuple(spans), tuple(range(2, x.ndim)))
-    return view[(..., *(slice(None, None, step) for step in (*strides, *dilations)))]
+    return view[trailing(*(slice(None, None, step) for step in (*strides, *dilations)))]
 
 
 @op()
@@ -69,7 +69,7 @@ def conv(
     # Patches repeat the input once per kernel tap, so they are laid out a few rows at a time.
     rows = max(1, _PATCH_VALUES_AT_ONCE * positions[0] // max(1, patches.size))
     for start in range(0, positions[0], rows):
-        part = (..., slice(start, start + rows), *[slice(None)] * (rank - 1))
+        part = trailing(slice(start, start + rows), *[slice(None)] * (rank - 1))
         columns = np.ascontiguousarray(patches[part]).reshape(len(x), int(groups), filters.shape[2], -1)
         result[part] = (filters @ columns).reshape(result[part].shape)
     return result if bias is None else result + along(bias, 1, x.ndim)
@@ -90,8 +90,8 @@ def conv_transpose(
     steps, gaps = np.array(_per_axis(strides, x)), _per_axis(dilations, x)
     spans = _spans(weight.shape[2:], gaps)
     reach = (np.array(x.shape[2:]) - 1) * steps + 1
-    asked = x.shape[2:] * steps if output_shape is None else output_shape[2:]
-    before, after = np.array(_padding(pad_type, pad, asked.tolist(), spans, steps.tolist())).T
+    asked: Array = steps * x.shape[2:] if output_shape is None else output_shape[2:]
+    before, after = np.array(_padding(pad_type, pad, asked.tolist(), spans, steps.tolist()), int).T
     whole = reach + spans - 1
     sizes = whole - before - after if output_shape is None and pad_type != "same" else asked
 
@@ -100,9 +100,9 @@ def conv_transpose(
     for tap in np.ndindex(weight.shape[2:]):
         filters = np.ascontiguousarray(weight[(..., *tap)]).reshape(int(groups), -1, weight.shape[1])
         first = np.multiply(tap, gaps)
-        landing = result[(..., *map(slice, first, first + reach, steps))]
+        landing = result[trailing(*map(slice, first, first + reach, steps))]
         landing += (filters.mT @ grouped).reshape(landing.shape)
-    result = result[(..., *map(slice, before, before + sizes))]
+    result = result[trailing(*map(slice, before, before + sizes))]
     return result if bias is None else result + along(bias, 1, x.ndim)
 
 
@@ -128,7 +128,7 @@ def _pool(
             overhang.append((0, 0 if starts_in_padding else extra))
         x = _padded(x, overhang, beyond_padding)
     for axis, (span, step) in enumerate(zip(spans, steps, strict=True), 2):
-        windows = sliding_window_view(x, span, axis)[(*[slice(None)] * axis, slice(None, None, step))]
+        windows = sliding_window_view(x, span, axis)[on_axis(axis, slice(None, None, step))]
         x = combine.reduce(windows, -1)
     return x
 
