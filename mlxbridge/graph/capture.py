@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from mlxbridge import op
 from mlxbridge.errors import ConversionError
+from mlxbridge.graph.custom import CustomFunctions, Mode, NeedsMode
 from mlxbridge.graph.exporter import (
     NotExportable,
     kernel_init_values,
@@ -18,11 +19,11 @@ from mlxbridge.graph.exporter import (
     with_placeholders,
 )
 from mlxbridge.graph.intercept import intercepting, reaching_everywhere
-from mlxbridge.graph.ir import Graph
+from mlxbridge.graph.ir import Graph, Node
 from mlxbridge.graph.kernels import call_of
 from mlxbridge.graph.modules import ModuleWatcher, differs
 from mlxbridge.graph.recorder import Recorder, alias
-from mlxbridge.graph.stand_ins import OPAQUE, CustomRules, RuleUsed
+from mlxbridge.graph.stand_ins import OPAQUE
 
 FlatFunction = Callable[..., mx.array | Sequence[mx.array]]
 
@@ -92,60 +93,65 @@ def _as_list(outputs: mx.array | Sequence[mx.array]) -> list[mx.array]:
     return [outputs] if isinstance(outputs, mx.array) else list(outputs)
 
 
-def _capture_with_rules(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
-    """MLX exports no custom function, so trace without them, keeping any rule that a transform uses."""
+def _capture_with_rules(fn: FlatFunction, inputs: Sequence[mx.array], mode: Mode = "detect") -> Graph:
     try:
-        return _capture(fn, inputs, "detect")
-    except RuleUsed:
-        return _capture(fn, inputs, "keep")
+        return _capture(fn, inputs, mode)
+    except NeedsMode as needed:
+        return _capture_with_rules(fn, inputs, needed.mode)
     except NotExportable as error:
-        if error.primitive != "CustomTransforms":
+        if (mode, error.primitive) != ("detect", "CustomTransforms"):
             raise
-        return _capture(fn, inputs, "skip")
+        return _capture(fn, inputs, "body")
 
 
-def _capture(fn: FlatFunction, inputs: Sequence[mx.array], custom_rules: CustomRules) -> Graph:
+def _capture(fn: FlatFunction, inputs: Sequence[mx.array], mode: Mode) -> Graph:
     recorder = Recorder()
+    custom = CustomFunctions(recorder, mode)
 
     def run(placeholders: list[mx.array]) -> tuple[slice, slice]:
-        return recorder.keep(placeholders), recorder.keep(_results(fn, recorder, custom_rules, placeholders))
+        return recorder.keep(placeholders), recorder.keep(_results(fn, custom, placeholders))
 
     try:
         given, results = with_placeholders(run, inputs)
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
         _explain(error)
         raise
+    if custom.differentiated:
+        raise NeedsMode("detour")
     nodes, values = read_graph(recorder.arrays)
     recorder.annotate(nodes, values)
     for value in values[given]:
         value.data = None
-    graph = Graph(values[given], nodes, values[results]).pruned()
+    graph = Graph(values[given], nodes, values[results])
+    graph = custom.splice(graph, values) if custom.detours else graph.pruned()
     if kernels := [node for node in graph.nodes if node.op == "CustomKernel"]:
-        if any(OPAQUE in node.attrs["name"] for node in kernels):
-            raise ConversionError(
-                "A custom gradient cannot be captured beside an op that MLX does not export"
-            )
-        zeros = [mx.zeros(x.shape, x.dtype) for x in inputs]
-        outputs = with_placeholders(lambda _: _results(fn, Recorder(), custom_rules, zeros), [])
-        for node, init_value in zip(kernels, kernel_init_values(kernels, outputs), strict=True):
-            node.attrs = call_of(node, init_value)
+        _describe_kernels(kernels, fn, inputs, mode)
     return graph
 
 
-def _results(
-    fn: FlatFunction, recorder: Recorder, custom_rules: CustomRules, inputs: list[mx.array]
-) -> list[mx.array]:
-    if custom_rules != "keep":
-        return _traced(fn, recorder, custom_rules, *inputs)
-    # Mapping over a batch of one rebuilds the graph, gradients and all, with each custom function's body
-    # in its place. The notes would describe the graph before that, so they go to another recorder.
-    mapped = mx.vmap(partial(_traced, fn, Recorder(), custom_rules))
+def _describe_kernels(kernels: list[Node], fn: FlatFunction, inputs: Sequence[mx.array], mode: Mode) -> None:
+    if any(OPAQUE in node.attrs["name"] for node in kernels):
+        raise ConversionError("A custom rule cannot be captured beside an op that MLX does not export")
+    custom, zeros = CustomFunctions(Recorder(), mode), [mx.zeros(x.shape, x.dtype) for x in inputs]
+    outputs = with_placeholders(lambda _: _results(fn, custom, zeros), [])
+    outputs += [
+        gradient for detour in custom.detours for gradient in custom.recorder.arrays[detour.gradients]
+    ]
+    for node, init_value in zip(kernels, kernel_init_values(kernels, outputs), strict=True):
+        node.attrs = call_of(node, init_value)
+
+
+def _results(fn: FlatFunction, custom: CustomFunctions, inputs: list[mx.array]) -> list[mx.array]:
+    if custom.mode != "map":
+        return _traced(fn, custom, *inputs)
+    # The notes would describe the graph before it is mapped, so they go to another recorder.
+    mapped = mx.vmap(partial(_traced, fn, CustomFunctions(Recorder(), "map")))
     return [y.squeeze(0) for y in mapped(*(x[None] for x in inputs))]
 
 
-def _traced(
-    fn: FlatFunction, recorder: Recorder, custom_rules: CustomRules, *inputs: mx.array
-) -> list[mx.array]:
+def _traced(fn: FlatFunction, custom: CustomFunctions, *inputs: mx.array) -> list[mx.array]:
+    recorder = custom.recorder
+
     def trace_op(called: op.Op, portable: op.Form, operands: op.Operands) -> op.Arrays:
         with recorder.within(called.name, operands, called.float32) as results:
             results.extend(portable(*operands))
@@ -153,7 +159,7 @@ def _traced(
 
     token = op.tracer.set(trace_op)
     try:
-        with intercepting(recorder, custom_rules), _guarding_state(recorder):
+        with intercepting(custom), _guarding_state(recorder):
             outputs = fn(*inputs)
     finally:
         op.tracer.reset(token)
@@ -180,9 +186,9 @@ def _guarding_state(recorder: Recorder | None) -> Iterator[None]:
         )
 
 
-def _explain(error: ValueError) -> None:
+def _explain(error: Exception) -> None:
     """Raise a clearer error in place of MLX's, if it is one that tracing causes."""
-    if "[eval]" in str(error):
+    if isinstance(error, ValueError) and "[eval]" in str(error):
         ours = Path(__file__).parent
         frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent != ours]
         place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
@@ -190,7 +196,7 @@ def _explain(error: ValueError) -> None:
             f"The function reads the value of an array that depends on its inputs{place}. A program cannot "
             "hold Python control flow that depends on data: use mx.where, and leave out print and mx.eval."
         ) from error
-    if "Not implemented for" in str(error):
+    if "Not implemented for" in str(error) or "NYI" in str(error):
         raise ConversionError(
             f"MLX cannot transform part of the function while tracing it: {error}"
         ) from error

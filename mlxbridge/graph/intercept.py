@@ -9,8 +9,8 @@ from functools import partial, wraps
 from types import CellType
 from typing import Any
 
-from mlxbridge.graph.recorder import Recorder
-from mlxbridge.graph.stand_ins import STAND_INS, CustomRules, Function, Trace
+from mlxbridge.graph.custom import CustomFunctions, Function
+from mlxbridge.graph.stand_ins import STAND_INS, Trace
 from mlxbridge.msl import tracing_kernels
 
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -55,8 +55,8 @@ _installation = _Installation()
 
 
 @contextmanager
-def intercepting(recorder: Recorder, custom_rules: CustomRules) -> Iterator[None]:
-    token = _trace.set(Trace(recorder, custom_rules))
+def intercepting(custom: CustomFunctions) -> Iterator[None]:
+    token = _trace.set(Trace(custom.recorder, custom))
     try:
         with _installation, tracing_kernels():
             yield

@@ -44,7 +44,7 @@ class Recorder:
     def keep(self, tree: Any) -> slice:
         """Hold the arrays in `tree`, and return their place among all that are held."""
         start = len(self.arrays)
-        for array in _arrays_in(tree):
+        for array in arrays_in(tree):
             self.arrays.append(alias(array))
             self._kept_in.append(self.scope)
         return slice(start, len(self.arrays))
@@ -96,11 +96,11 @@ def alias(array: mx.array) -> mx.array:
     return array.astype(array.dtype)
 
 
-def _arrays_in(tree: Any) -> Iterable[mx.array]:
+def arrays_in(tree: Any) -> Iterable[mx.array]:
     if isinstance(tree, mx.array):
         yield tree
     elif isinstance(tree, list | tuple):
         for item in tree:
-            yield from _arrays_in(item)
+            yield from arrays_in(item)
     elif type(tree) is dict:
-        yield from _arrays_in(list(tree.values()))
+        yield from arrays_in(list(tree.values()))

@@ -3,23 +3,16 @@
 Each is called with the trace, the real function and its arguments.
 """
 
-import gc
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import mlx.core as mx
 
+from mlxbridge.graph.custom import CustomFunctions, Function, held_by
 from mlxbridge.graph.primitives import HALVES
 from mlxbridge.graph.recorder import Recorder
-
-Function = Callable[..., Any]
-
-# What to do with an mx.custom_function: find out whether a transform uses its rules, call the function
-# that it wraps, or leave it be.
-CustomRules = Literal["detect", "skip", "keep"]
 
 # Functions that use a primitive which MLX does not export. Each is captured whole, and runs in MLX.
 HOST_FUNCTIONS: dict[str, Any] = {
@@ -34,14 +27,10 @@ MLX_WRAPPERS = (_TRANSFORMED, mx.custom_function)
 OPAQUE = "mlxbridge_opaque"
 
 
-class RuleUsed(Exception):
-    """A transform reached a custom function, so its rules matter."""
-
-
 @dataclass
 class Trace:
     recorder: Recorder
-    custom_rules: CustomRules
+    custom: CustomFunctions
     # By id, with the function itself so that the id is not reused.
     transparent: dict[int, tuple[Function, bool]] = field(default_factory=dict)
 
@@ -158,32 +147,12 @@ def _logcumsumexp(
     return y
 
 
-def wrapped_by(wrapper: Any) -> Function:
-    """MLX shows the function inside one of its wrappers to the garbage collector alone."""
-    held = [x for x in gc.get_referents(wrapper) if x is not type(wrapper)]
-    return held[0 if isinstance(wrapper, mx.custom_function) else -1]
-
-
-def _custom_function(trace: Trace, real: Function, custom: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if trace.custom_rules == "keep":
-        return real(custom, *args, **kwargs)
-    if trace.custom_rules == "skip":
-        return wrapped_by(custom)(*args, **kwargs)
-
-    def on_rule(*_: Any) -> None:
-        raise RuleUsed
-
-    spy = mx.custom_function(wrapped_by(custom))
-    spy.vjp(on_rule), spy.jvp(on_rule), spy.vmap(on_rule)
-    return real(spy, *args, **kwargs)
-
-
 def _transformed(trace: Trace, real: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Look through mx.compile and mx.checkpoint, which change no value but leave primitives of their own."""
     if id(wrapper) not in trace.transparent:
         trace.transparent[id(wrapper)] = wrapper, _is_transparent(partial(real, wrapper))
     if trace.transparent[id(wrapper)][1]:
-        return wrapped_by(wrapper)(*args, **kwargs)
+        return held_by(wrapper)[-1](*args, **kwargs)
     with trace.recorder.within("", (args, kwargs), is_transform=True) as results:
         results.append(real(wrapper, *args, **kwargs))
     return results[0]
@@ -228,7 +197,7 @@ STAND_INS: list[tuple[Any, str, Function]] = [
     # Libraries ask these before they choose a kernel over their plain form, which is the one that converts.
     (mx.metal, "is_available", lambda trace, real: False),
     (mx.cuda, "is_available", lambda trace, real: False),
-    (mx.custom_function, "__call__", _custom_function),
+    (mx.custom_function, "__call__", lambda trace, /, *args, **kwargs: trace.custom.call(*args, **kwargs)),
     (_TRANSFORMED, "__call__", _transformed),
     *((owner, name, partial(_host, name)) for name, owner in HOST_FUNCTIONS.items()),
 ]

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from mlxbridge.errors import ConversionError
 from mlxbridge.graph.exporter import under_transform
 from mlxbridge.runtime import trees
 from mlxbridge.runtime.conversion import check_precision, convert_functions
+from mlxbridge.runtime.function import OutOfBounds
 from mlxbridge.runtime.program import Program
 from mlxbridge.runtime.signature import Example
 from mlxbridge.runtime.weights import Weights
@@ -35,8 +37,10 @@ def compile(
 
     @wraps(fn, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        program = programs.find(args, kwargs) if has_core_ml() else None
-        return (program or fn)(*args, **kwargs)
+        if has_core_ml() and (program := programs.find(args, kwargs)):
+            with suppress(OutOfBounds):
+                return program(*args, **kwargs)
+        return fn(*args, **kwargs)
 
     return compiled
 

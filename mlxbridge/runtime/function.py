@@ -17,6 +17,10 @@ from mlxbridge.runtime.signature import Signature
 from mlxbridge.runtime.trees import Spec
 
 
+class OutOfBounds(ValueError):
+    """An input holds integers that Core ML cannot work with."""
+
+
 @dataclass(eq=False, repr=False)
 class Function:
     """Takes and returns the same trees of MLX arrays as the function that it was converted from.
@@ -66,7 +70,7 @@ class Function:
             )
         for i, bounds in enumerate(self.bounds):
             if bounds and not bounds[0] <= (host := np.asarray(inputs[i])).min() <= host.max() <= bounds[1]:
-                raise ValueError(
+                raise OutOfBounds(
                     f"{self.inputs[i].name} must hold values from {bounds[0]} to {bounds[1]}, as Core ML's "
                     "integers have 32 bits. For larger ones, convert with an example that has some"
                 )

@@ -34,9 +34,6 @@ class Segment:
     reads: list[int]
     writes: list[int]
 
-    def run(self, inputs: Sequence[mx.array]) -> list[mx.array]:
-        raise NotImplementedError
-
     def to_dict(self) -> dict[str, Any]:
         return {"backend": self.backend, "ops": self.ops, "why": self.why}
 

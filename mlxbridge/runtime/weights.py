@@ -11,9 +11,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlxbridge.graph.custom import held_by
 from mlxbridge.graph.exporter import same_arrays
 from mlxbridge.graph.recorder import alias
-from mlxbridge.graph.stand_ins import MLX_WRAPPERS, wrapped_by
+from mlxbridge.graph.stand_ins import MLX_WRAPPERS
 
 # Reads one attribute, item, closure cell or global as it is now.
 Link = Callable[[], Any]
@@ -89,7 +90,7 @@ def _links(holder: Any) -> Iterator[Link]:
         names = ("__self__", "__func__") if isinstance(holder, MethodType) else ("func", "args", "keywords")
         yield from (partial(getattr, holder, name) for name in names)
     elif isinstance(holder, MLX_WRAPPERS):
-        yield partial(wrapped_by, holder)
+        yield from _links(held_by(holder))
         return
     elif not _is_library(type(holder).__module__):
         yield from (partial(getattr, holder, name, _MISSING) for name in getattr(holder, "__slots__", ()))

@@ -35,6 +35,27 @@ def _(x, cotangent, output):
     return cotangent * (3 + x)
 
 
+@rounded.jvp
+def _(x, tangent):
+    return 5 * tangent
+
+
+@mx.custom_function
+def ranked(x, gain, power, shift):
+    return x * gain + shift, x**power, x.argmax()
+
+
+@ranked.vjp
+def _(primals, cotangents, outputs, shift):
+    return cotangents[0] * outputs[1] + cotangents[1], (cotangents[0] * shift).sum(0), None
+
+
+def with_rule(body):
+    custom = mx.custom_function(body)
+    custom.vjp(lambda x, cotangent, output: cotangent)
+    return custom
+
+
 def bent(x):
     return mx.sin(mx.fast.rms_norm(x, None, 1e-5)).sum()
 
@@ -52,6 +73,17 @@ TRANSFORMED = {
     "grad of checkpoint": mx.grad(mx.checkpoint(bent)),
     "custom function": rounded,
     "custom gradient": mx.grad(lambda x: mx.sin(rounded(x)).sum()),
+    "custom gradient of a weight": lambda x: mx.grad(lambda w: (x @ rounded(w).T).square().mean())(X),
+    "chained custom gradients": mx.grad(
+        lambda x: (rounded(rounded(x) * x) * rounded(X) * rounded(x[0, 0])).mean()
+    ),
+    "custom gradient beside pooling": mx.grad(
+        lambda x: nn.MaxPool1d(3, 2)(rounded(x[..., None]) + X[0, 0]).sum()
+    ),
+    "custom gradient of several arrays": mx.grad(lambda x: mx.sin(ranked(x, x[0], 2.0, shift=X)[0]).sum()),
+    "second custom gradient": mx.grad(lambda x: mx.grad(lambda y: rounded(y).sum())(x).square().sum()),
+    "closure of a custom function": mx.grad(lambda x: (x * with_rule(lambda y: x * y)(X)).sum()),
+    "custom jvp": lambda x: mx.jvp(rounded, [x], [x])[1][0],
     "mapped custom gradient": mx.vmap(mx.grad(lambda x: mx.sin(rounded(x)).sum())),
 }
 
@@ -176,6 +208,19 @@ def test_a_kernel_keeps_its_template_header_and_init_value(make):
     graph = trace(fn, X)
     assert str(graph.nodes[0]) == "CustomKernel(my_kernel)"
     assert mx.allclose(replay(graph, [FRESH])[0], mx.concatenate([2 * FRESH[0, :3] + 10, mx.array([7.0])]))
+
+
+def test_kernels_as_a_custom_function_and_its_gradient():
+    def scaled(x, factor):
+        source = f"uint i = thread_position_in_grid.x; y[i] = {factor} * x[i];"
+        launch = {"grid": (x.size, 1, 1), "threadgroup": (32, 1, 1)}
+        kernel = mlxbridge.metal_kernel("scale", ["x"], ["y"], source)
+        return kernel(inputs=[x], output_shapes=[x.shape], output_dtypes=[x.dtype], **launch)[0]
+
+    doubled = mx.custom_function(lambda x: scaled(x, 2))
+    doubled.vjp(lambda x, cotangent, output: scaled(cotangent, 3))
+    graph = trace(mx.grad(lambda x: mx.sin(doubled(x)).sum()), X)
+    assert mx.allclose(replay(graph, [FRESH])[0], 3 * mx.cos(2 * FRESH), atol=1e-5)
 
 
 def test_control_flow_on_data_is_refused_with_its_line():

@@ -91,6 +91,11 @@ def test_a_rebound_array_is_noticed(conversions):
     assert fast(mx.ones(1)).item() == 3
 
 
+def test_integers_past_core_mls_range_run_in_mlx(conversions):
+    fast = mlxbridge.compile(lambda i: i + 1)
+    assert [fast(mx.array(i, mx.int64)).item() for i in (1, 2**40)] == [2, 2**40 + 1]
+
+
 def test_gradients_come_from_mlx(conversions):
     model = nn.Linear(8, 1)
     fast = mlxbridge.compile(model)
