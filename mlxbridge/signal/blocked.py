@@ -9,7 +9,7 @@ from mlxbridge.arrays import as_float
 from mlxbridge.op import Arrays
 from mlxbridge.signal.coefficients import holds_complex, library
 from mlxbridge.signal.extension import excerpt
-from mlxbridge.signal.rows import matmul
+from mlxbridge.signal.rows import matmul, without_faults
 from mlxbridge.signal.statespace import LARGEST, Powers, System, constant
 
 _CHUNK_BITS = 6
@@ -55,10 +55,8 @@ def run_blocks(
     state = mx.zeros((rows, blocks.across_tail.shape[0]), x.dtype) if state is None else state
     chunks = excerpt(x, 0, count * size).reshape(rows, count, size)
     starts = _first_states(blocks, chunks, state)
-    # In a matrix product a NaN would spoil the samples before it too.
-    finite = mx.isfinite(chunks)
-    spoiled = mx.cumsum(mx.stop_gradient(mx.where(finite, 0, chunks)), axis=2)
-    forced = matmul(mx.where(finite, chunks, 0), blocks.input_to_output)
+    finite, spoiled = without_faults(chunks)
+    forced = matmul(finite, blocks.input_to_output)
     y = forced + matmul(starts, blocks.state_to_output) + spoiled
     y = y.reshape(rows, count * size)[:, :length]
     y = y if levels is None else y + levels[:, 1:]

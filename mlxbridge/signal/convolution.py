@@ -13,7 +13,7 @@ from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.signal.coefficients import Values, unrounded
 from mlxbridge.signal.fft_convolution import by_fft
 from mlxbridge.signal.polyphase import Rate, polyphase
-from mlxbridge.signal.rows import narrowed, to_rows, widened
+from mlxbridge.signal.rows import kept_in_float32, narrowed, to_rows, widened
 
 Shape = tuple[int, ...]
 
@@ -21,6 +21,7 @@ Shape = tuple[int, ...]
 _DIRECT_TAPS, _TAPS_PER_PASS = 768, 64
 
 
+@kept_in_float32
 def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> mx.array:
     """Convolve two arrays of the same rank, as `scipy.signal.convolve`."""
     if method not in ("auto", "direct", "fft"):
@@ -39,6 +40,7 @@ def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = 
     return convolve(first, second[(slice(None, None, -1),) * second.ndim].conj(), mode, method)
 
 
+@kept_in_float32
 def fftconvolve(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
 ) -> mx.array:
@@ -46,6 +48,7 @@ def fftconvolve(
     return _along_axes(in1, in2, mode, axes, in_blocks=False)
 
 
+@kept_in_float32
 def oaconvolve(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
 ) -> mx.array:

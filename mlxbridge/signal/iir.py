@@ -8,10 +8,11 @@ import mlx.core as mx
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.signal.coefficients import Values, float64_stream, library, padded, unrounded, vector
 from mlxbridge.signal.recursion import recur, recur_from
-from mlxbridge.signal.rows import check_axis, signal_rows
+from mlxbridge.signal.rows import check_axis, kept_in_float32, signal_rows
 from mlxbridge.signal.transfer import Transfer, biquads
 
 
+@kept_in_float32
 def sosfilt(sos: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None = None) -> Any:
     """Filter along `axis` by second-order sections, as `scipy.signal.sosfilt` does.
 
@@ -35,6 +36,7 @@ def sosfilt(sos: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None =
     return restore(y), zf
 
 
+@kept_in_float32
 def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None = None) -> Any:
     """Filter along `axis` by the transfer function b/a, as `scipy.signal.lfilter` does.
 

@@ -59,7 +59,7 @@ def _block(rate: Rate, least: int) -> tuple[int, int]:
     common = gcd(rate.up, rate.down)
     period = rate.up // common
     periods = least // gcd(period, least) if period < 8 * least else 1
-    return periods * period, periods * rate.down // common
+    return min(periods * period, rate.size), periods * rate.down // common
 
 
 @cached

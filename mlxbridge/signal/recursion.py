@@ -46,8 +46,8 @@ def _run_fixed(
     plan = design(Frozen.of(factors), zi is not None)
     if holds_complex(factors) or not holds_complex(x):
         return _run_design(plan, x, zi, levels, reverse, float64_state and not holds_complex(x))
-    x, zi, levels = (None if values is None else _parts_as_rows(values) for values in (x, zi, levels))
-    halves = (mx.split(rows, 2) for rows in _run_design(plan, x, zi, levels, reverse, False))
+    zi, levels = (None if values is None else _parts_as_rows(values) for values in (zi, levels))
+    halves = (mx.split(rows, 2) for rows in _run_design(plan, _parts_as_rows(x), zi, levels, reverse, False))
     return tuple(real + 1j * imaginary for real, imaginary in halves)
 
 

@@ -15,7 +15,7 @@ from mlxbridge.signal.coefficients import Frozen, Values, padded, unrounded, vec
 from mlxbridge.signal.extension import MODES, extend
 from mlxbridge.signal.iir import lfilter, sosfilt
 from mlxbridge.signal.polyphase import Rate, polyphase
-from mlxbridge.signal.rows import signal_rows
+from mlxbridge.signal.rows import kept_in_float32, signal_rows
 from mlxbridge.signal.windows import WindowLike, hashable, is_named
 from mlxbridge.signal.zero_phase import filtfilt, sosfiltfilt
 
@@ -30,6 +30,7 @@ _BACKGROUNDS: dict[str, Callable[[mx.array], mx.array]] = {
 }
 
 
+@kept_in_float32
 def upfirdn(
     h: ArrayLike,
     x: ArrayLike,
@@ -48,6 +49,7 @@ def upfirdn(
     return restore(_filter_extended(rows, taps, Rate(up, down, 0, size), mode.lower(), cval))
 
 
+@kept_in_float32
 def resample_poly(
     x: ArrayLike,
     up: int,
@@ -93,7 +95,7 @@ def decimate(
     if len(coefficients) == 2:
         return restore((filtfilt if zero_phase else lfilter)(*coefficients, rows)[:, ::q])
     if coefficients[0].ndim == 2:
-        return restore((sosfiltfilt if zero_phase else sosfilt)(*coefficients, rows)[:, ::q])
+        return restore((sosfiltfilt if zero_phase else sosfilt)(coefficients[0], rows)[:, ::q])
     if zero_phase:
         return restore(resample_poly(rows, 1, q, axis=1, window=coefficients[0]))
     return restore(polyphase(rows, coefficients[0], Rate(1, q, 0, -(-rows.shape[1] // q))))

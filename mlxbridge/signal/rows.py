@@ -1,14 +1,19 @@
-"""Reduces an array of any rank, real or complex, to the real rows that kernels work on."""
+"""What the signal functions share in taking arrays of any rank and dtype to rows of float32, and back."""
 
 from collections.abc import Callable
+from functools import wraps
 from math import prod
+from typing import Any, ParamSpec, TypeVar, cast
 
 import mlx.core as mx
 from numpy.lib.array_utils import normalize_axis_index
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.op import Op, tracer
 from mlxbridge.ops.matmul import exact_matmul
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Transform = Callable[[mx.array], mx.array]
 
 
@@ -49,6 +54,34 @@ def by_parts(transform: Transform, x: mx.array) -> mx.array:
 def matmul(a: mx.array, b: mx.array) -> mx.array:
     """`exact_matmul` of real or complex matrices."""
     return by_parts(lambda right: by_parts(lambda left: exact_matmul(left, right), a), b)
+
+
+def without_faults(x: mx.array) -> tuple[mx.array, mx.array]:
+    """`x` with zeros for NaN and infinity, and a term that spoils the last axis from each of those on.
+
+    In a matrix product or an FFT they would spoil the samples before them too.
+    """
+    finite = mx.isfinite(x)
+    return mx.where(finite, x, 0), mx.cumsum(mx.stop_gradient(mx.where(finite, 0, x)), axis=-1)
+
+
+def kept_in_float32(function: Callable[P, T]) -> Callable[P, T]:
+    """Have conversion leave all of a function in float32, its padding and its state included."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if tracer.get() is None:
+            return function(*args, **kwargs)
+
+        def form(*_: mx.array) -> Any:
+            result = function(*args, **kwargs)
+            return result if isinstance(result, tuple) else (result,)
+
+        arrays = [value for value in (*args, *kwargs.values()) if isinstance(value, mx.array)]
+        results = Op(function.__name__, form, float32=True)(*arrays)
+        return cast(T, results if len(results) > 1 else results[0])
+
+    return call
 
 
 def widened(x: mx.array) -> mx.array:

@@ -4,15 +4,16 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
-from mlxbridge.signal.coefficients import Values, known, library, padded, unrounded, vector
+from mlxbridge.ops.tables import cached
+from mlxbridge.signal.coefficients import Frozen, Values, known, library, padded, unrounded, vector
+from mlxbridge.signal.convolution import oaconvolve
 from mlxbridge.signal.extension import excerpt
 from mlxbridge.signal.polyphase import Rate, polyphase
 from mlxbridge.signal.recursion import recur
+from mlxbridge.signal.rows import without_faults
 
-# Up to this order b and a are factored together. Past it the numerator runs first, as an FIR filter.
-_JOINT_ORDER = 64
-# Finding the roots takes cubic time.
-_MAX_POLES = 1024
+# Past this order a polynomial is not factored: a cascade that long magnifies its rounding in any order.
+_MAX_FACTORED = 64
 
 
 def biquads(sos: ArrayLike) -> Values:
@@ -28,7 +29,7 @@ def biquads(sos: ArrayLike) -> Values:
 
 
 class Transfer:
-    """A numerator and a denominator, both NumPy or both MLX arrays."""
+    """A numerator and a denominator, each a NumPy or an MLX array."""
 
     def __init__(self, b: ArrayLike, a: ArrayLike) -> None:
         self.b, self.a = vector(b, "b"), vector(a, "a")
@@ -40,7 +41,7 @@ class Transfer:
     @property
     def factors(self) -> Values | None:
         """What `recur` takes, if the filter is recursive and of a moderate order."""
-        if self.is_fir or self.order > _JOINT_ORDER:
+        if self.is_fir or self.order > _MAX_FACTORED:
             return None
         return _stacked(self.b, self.a)
 
@@ -72,22 +73,29 @@ class Transfer:
 
     def _feed_back(self, x: mx.array) -> mx.array:
         """Filter by a[0]/a."""
-        lags = np.flatnonzero(self.a) if isinstance(self.a, np.ndarray) else np.arange(self.a.size)
-        if lags[-1] == 0 or x.size == 0:
+        if self.is_fir or x.size == 0:
             return x
-        # A comb filter is a short filter on each of `stride` interleaved signals.
-        stride = int(np.gcd.reduce(lags))
-        a = self.a[: int(lags[-1]) + 1 : stride]
-        if a.size - 1 > _MAX_POLES:
-            raise ValueError(f"a has order {a.size - 1}, and the limit is {_MAX_POLES}")
-        (rows, length), count = x.shape, -(-x.shape[1] // stride)
-        strands = excerpt(x, 0, count * stride).reshape(rows, count, stride).swapaxes(1, 2)
-        y = recur(_stacked(a[:1], a), strands.flatten(0, 1))
-        return y.reshape(rows, stride, count).swapaxes(1, 2).flatten(1)[:, :length]
+        if self.a.size - 1 <= _MAX_FACTORED:
+            return recur(_stacked(self.a[:1], self.a), x)
+        if isinstance(self.a, mx.array):
+            raise ValueError(f"as an MLX array, a has a limit of order {_MAX_FACTORED}: pass it as NumPy")
+        length = x.shape[1]
+        response = _impulse_response(Frozen.of(self.a), 1 << (length - 1).bit_length())[:length]
+        finite, spoiled = without_faults(x)
+        return oaconvolve(finite, response[None], axes=1)[:, :length] + spoiled
+
+
+@cached
+def _impulse_response(a: Frozen, length: int) -> np.ndarray:
+    """That of a[0]/a, up to where the rest adds up to too little for float32."""
+    from scipy.signal import lfilter
+
+    response = lfilter(a.thaw()[:1], a.thaw(), np.eye(1, length)[0])
+    return response[: np.count_nonzero(~(np.cumsum(np.abs(response[::-1])) < 1e-8))].copy()
 
 
 def _alike(*arrays: Values) -> list[Values]:
-    """The arrays in one library, with no rounding."""
+    """The arrays in one library: MLX, if any of them is there."""
     if library(*arrays) is np:
         return list(arrays)
     return [x if isinstance(x, mx.array) else as_float(x, "coefficients", allow_complex=True) for x in arrays]

@@ -14,10 +14,11 @@ from mlxbridge.signal.coefficients import Frozen, Values, known, library, vector
 from mlxbridge.signal.extension import PADTYPES, extend
 from mlxbridge.signal.polyphase import Rate, polyphase
 from mlxbridge.signal.recursion import recur
-from mlxbridge.signal.rows import matmul, signal_rows
+from mlxbridge.signal.rows import kept_in_float32, matmul, signal_rows
 from mlxbridge.signal.transfer import Transfer, biquads
 
 
+@kept_in_float32
 def sosfiltfilt(
     sos: ArrayLike, x: ArrayLike, axis: int = -1, padtype: str | None = "odd", padlen: int | None = None
 ) -> mx.array:
@@ -34,6 +35,7 @@ def sosfiltfilt(
     return restore(_there_and_back(partial(recur, factors), gain, *_extended(rows, padtype, padlen)))
 
 
+@kept_in_float32
 def filtfilt(
     b: ArrayLike,
     a: ArrayLike,
@@ -125,7 +127,7 @@ def _gustafsson(transfer: Transfer, x: mx.array, irlen: int | None) -> mx.array:
     correction = matmul(mx.stack([long_sum(mismatch * column) for column in onto], axis=1), back)
     if not ends:
         return y + correction
-    parts = (y[:, :ends] + correction[:, :ends], y[:, ends:-ends], y[:, -ends:] + correction[:, ends:])
+    parts = [y[:, :ends] + correction[:, :ends], y[:, ends:-ends], y[:, -ends:] + correction[:, ends:]]
     return mx.concatenate(parts, axis=1)
 
 

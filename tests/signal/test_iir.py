@@ -54,6 +54,7 @@ CASES = [
         lambda s, x, z: s.lfilter([1, 0.5], COMB, x, zi=z),
         noise(333),
         noise(100),
+        ops=["polyphase"],
         paths=(*PLAIN, *KERNELS),
     ),
     Case(
@@ -121,8 +122,8 @@ def test_an_unstable_filter_keeps_silence_silent(path):
     [
         ("sosfilt", [scipy.butter(8, 0.001, output="sos")]),
         ("sosfilt", [scipy.butter(8, [0.1, 0.95], "bandstop", output="sos")]),
-        ("lfilter", scipy.butter(4, [0.127, 0.149], "band")),
-        ("lfilter", ([1, 0, 0, 0], [1, -1.01, 0.2, -0.2])),
+        ("lfilter", scipy.butter(4, [0.12, 0.16], "band")),
+        ("lfilter", ([1, 0, 0, 0], [1, -1.002, 0.2, -0.2])),
     ],
 )
 def test_hard_filters_as_mlx_arrays_in_the_form_that_is_differentiated(function, coefficients):
@@ -173,6 +174,30 @@ def test_streaming_equals_one_call(function, coefficients, state, path):
     assert_close(mx.concatenate(pieces), getattr(scipy, function)(*coefficients, np.float64(x)), 2e-5)
 
 
+@pytest.mark.parametrize("path", KERNELS)
+def test_a_float64_state_passes_through_transforms(path):
+    def in_halves(x):
+        first, state = signal.sosfilt(HARD["drift"], x[:100], zi=np.zeros((1, 2)))
+        return mx.concatenate([first, signal.sosfilt(HARD["drift"], x[100:], zi=state)[0]])
+
+    x = np.float32(noise(200))
+    expected = scipy.sosfilt(HARD["drift"], np.float64(x))
+    with on_path(path):
+        assert_close(mx.compile(in_halves)(mx.array(x)), expected, 2e-5)
+        assert_close(mx.vmap(in_halves)(mx.array(x[None]))[0], expected, 2e-5)
+        assert_close(mx.vjp(in_halves, [mx.array(x)], [mx.array(x)[::-1]])[1][0][::-1], expected, 2e-5)
+
+
+def test_a_narrow_filter_converts_with_its_state():
+    x, zi = np.float32(noise(300)), np.zeros((4, 2), np.float32)
+    program = mlxbridge.convert(
+        lambda x, zi: signal.sosfilt(HARD["band"], x, zi=zi), mx.array(x), mx.array(zi)
+    )
+    y, zf = program(mx.array(x), mx.array(zi))
+    both_chunks = mx.concatenate([y, program(mx.array(x), zf)[0]])
+    assert_close(both_chunks, scipy.sosfilt(HARD["band"], np.float64(np.tile(x, 2))), 1e-4)
+
+
 def test_the_state_is_float32_unless_that_would_show():
     assert signal.sosfilt(SOS, noise(9), zi=np.zeros((2, 2)))[1].dtype == mx.float32
     assert signal.sosfilt(HARD["band"], noise(9), zi=np.zeros((4, 2)))[1].dtype == mx.float64
@@ -209,9 +234,10 @@ def test_any_transfer_function_with_any_state(zeros, poles, delay, length):
         (np.zeros(4), A),
         (scipy.firwin(41, 0.5), [1, -0.9]),
         (scipy.firwin(301, 0.3), A),
-        ([1], np.r_[1, noise(80) / 100]),
+        ([1], np.r_[1, np.zeros(38), -0.498, -0.498]),
+        ([1], np.r_[1, np.zeros(198), -0.498, -0.498]),
     ],
-    ids=["all cancel", "zero", "taps ending near zero", "long numerator", "long denominator"],
+    ids=["all cancel", "zero", "taps ending near zero", "long numerator", "short string", "long string"],
 )
 def test_awkward_transfer_functions(b, a):
     x, zi = noise(1000), noise(max(len(a), len(b)) - 1)
@@ -226,6 +252,7 @@ def test_a_nan_spoils_only_later_samples_of_its_row(path):
     x[0, 5003] = np.nan
     with on_path(path):
         assert_close(signal.sosfilt(SOS, x), scipy.sosfilt(SOS, x), 2e-5)
+        assert_close(signal.lfilter([1], COMB, x[:, :6000]), scipy.lfilter([1], COMB, x[:, :6000]), 2e-5)
 
 
 @pytest.mark.parametrize("path", KERNELS)
@@ -264,9 +291,9 @@ def test_a_float16_package_keeps_its_filters_accurate():
     def front_end(module, x):
         return module.resample_poly(module.sosfiltfilt(HARD["band"], x), 2, 3)
 
-    x = np.float32(noise(5000))
+    x = np.float32(noise(5000) + 1000)
     program = mlxbridge.convert(lambda v: front_end(signal, v), mx.array(x))
-    assert_close(program(mx.array(x)), front_end(scipy, np.float64(x)), 1e-3)
+    assert_close(program(mx.array(x)), front_end(scipy, np.float64(x)), 2e-5)
 
 
 def test_a_filter_is_designed_once():
@@ -312,7 +339,7 @@ def test_empty_input_is_treated_as_in_scipy(call, shape):
         (lambda: signal.sosfilt(SOS, noise(9), axis=1), ValueError, "out of bounds"),
         (lambda: signal.sosfilt(SOS, 1.0), ValueError, "at least 1-D"),
         (lambda: signal.lfilter(B, [0, 1], noise(9)), ValueError, "must not be zero"),
-        (lambda: signal.lfilter(B, np.ones(2000), noise(9)), ValueError, "the limit is"),
+        (lambda: signal.lfilter(B, mx.ones(99), noise(9)), ValueError, "limit of order 64"),
         (lambda: signal.biquad(noise(9), B, A), ValueError, "three coefficients"),
         (lambda: signal.filtfilt([1], [1, -1], noise(9)), np.linalg.LinAlgError, "pole at 1"),
         (lambda: signal.filtfilt(B, A, noise(50), padtype="zeros"), ValueError, "padtype"),

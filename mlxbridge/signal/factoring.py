@@ -1,0 +1,111 @@
+"""Splits a transfer function into biquads `[count, 2, 3]`, and weighs their order. All of it is float64."""
+
+from fractions import Fraction
+from functools import reduce
+from itertools import accumulate
+
+import numpy as np
+
+
+def factor(b: np.ndarray, a: np.ndarray) -> np.ndarray | None:
+    """Monic b/a, both of one length, as biquads; or None if its roots cannot be trusted.
+
+    SciPy's `tf2sos` drops delays and a narrow filter's small coefficients, so it cannot serve.
+    """
+    if not b.any():
+        return None
+    # A leading tap that is zero but for rounding would put a root near infinity.
+    delay = int(np.argmax(np.abs(b) > 1e-14 * np.abs(b).max()))
+    biquads = quietest_order(_paired(_quadratics(b[delay:], delay), _quadratics(a, 0), len(a) % 2 == 0))
+    biquads[0, 0] *= b[delay]
+    for side, wanted in enumerate((b, a)):
+        product = reduce(np.convolve, biquads[:, side])[: len(wanted)]
+        if np.abs(product - wanted).max() > 1e-9 * np.abs(wanted).max():
+            return None
+    return biquads
+
+
+def _paired(numerators: list[np.ndarray], denominators: list[np.ndarray], odd: bool) -> np.ndarray:
+    """Give each pair of poles, sharpest first, the zeros that damp it most."""
+    biquads = [(numerators.pop(), denominators.pop())] if odd else []
+    poles = [max(np.roots(quadratic), key=abs) for quadratic in denominators]
+    for i in np.argsort(np.abs(1 - np.abs(poles))):
+        damping = np.abs(np.array(numerators) @ poles[i] ** np.arange(2, -1, -1)) / np.abs(numerators).max(1)
+        biquads.append((numerators.pop(np.argmin(damping)), denominators[i]))
+    return np.array(biquads, np.float64)
+
+
+def _quadratics(polynomial: np.ndarray, delay: int) -> list[np.ndarray]:
+    """The real factors of a delayed polynomial. For an odd order the last is linear."""
+    roots = _roots(polynomial)
+    linear = [(1, -root) for root in np.sort(roots[roots.imag == 0].real)] + [(0, 1)] * delay + [(1, 0)]
+    real_pairs = [
+        np.convolve(first, second) for first, second in zip(linear[::2], linear[1::2], strict=False)
+    ]
+    return [np.array([1, -2 * z.real, z.real**2 + z.imag**2]) for z in roots[roots.imag > 0]] + real_pairs
+
+
+def _roots(polynomial: np.ndarray) -> np.ndarray:
+    """Roots that crowd around ±1 are found more accurately as offsets from there."""
+    mean = -polynomial[1] / polynomial[0] / (len(polynomial) - 1) if len(polynomial) > 1 else 0
+    if not 0.75 < abs(mean) < 1.25 or polynomial[-1] == 0:
+        return np.roots(polynomial)
+    centre, shifted = round(mean), [Fraction(value) for value in polynomial]
+    for end in range(len(shifted), 1, -1):
+        shifted[:end] = accumulate(shifted[:end], lambda total, value: centre * total + value)
+    return np.roots(np.array(shifted, np.float64)) + centre
+
+
+def state_shares(biquads: np.ndarray, order: int) -> np.ndarray:
+    """What each of the sections' states adds to their product's state, `[2 * count, order]`, in SciPy's forms.
+
+    That state is the numerator of the response to no input.
+    """
+    poles_before = accumulate(biquads[:-1, 1], np.convolve, initial=np.ones(1))
+    zeros_after = list(accumulate(biquads[:0:-1, 0], np.convolve, initial=np.ones(1)))[::-1]
+    others = [np.convolve(before, after) for before, after in zip(poles_before, zeros_after, strict=True)]
+    return np.array([np.convolve(unit, product)[:order] for product in others for unit in np.eye(2)])
+
+
+def hides_a_pole(biquads: np.ndarray) -> bool:
+    """Whether a zero all but cancels an earlier section's pole, whose state then cannot reach the output."""
+    poles = np.zeros(0)
+    for b, a in biquads:
+        degree = 2 if b[2] or a[2] else 1
+        distances = np.abs(np.roots(b[: degree + 1])[:, None] - poles)
+        if (distances <= 0.01 * np.abs(1 - np.abs(poles)) + 1e-7).any():
+            return True
+        poles = np.append(poles, np.roots(a[: degree + 1]))
+    return False
+
+
+def log_gains(biquads: np.ndarray) -> np.ndarray:
+    """Each section's log2 gain, `[count, frequencies]`, on a grid that includes every resonance."""
+    a1, a2 = biquads[:, 1, 1:].T
+    resonances = np.angle(np.sqrt(a1 * a1 - 4 * a2 + 0j) - a1)
+    delays = np.exp(-1j * np.append(np.linspace(0, np.pi, 65), resonances) * np.arange(3)[:, None])
+    floor = 1e-14 * np.abs(biquads).max(axis=2, keepdims=True) + 1e-300
+    above, below = np.log2(np.abs(biquads @ delays) + floor).swapaxes(0, 1)
+    return np.where(biquads[:, 0].any(axis=1, keepdims=True), above - below, 0)
+
+
+def _log_noise_gains(so_far: np.ndarray, total: np.ndarray) -> np.ndarray:
+    """Rounding after a section scales with the peak gain up to there, times that of the sections left."""
+    return so_far.max(axis=1) + (total - so_far).max(axis=1) - total.max()
+
+
+def noise_gain(biquads: np.ndarray) -> float:
+    """How much the cascade magnifies its own rounding."""
+    so_far = np.cumsum(log_gains(biquads), axis=0)
+    return float(np.exp2(min(_log_noise_gains(so_far, so_far[-1]).max(), 1000)))
+
+
+def quietest_order(biquads: np.ndarray) -> np.ndarray:
+    """The sections, each chosen in turn for the least noise gain."""
+    gains = log_gains(biquads)
+    done, total = np.zeros(gains.shape[1]), gains.sum(axis=0)
+    left, order = list(range(len(biquads))), []
+    while left:
+        order.append(left.pop(np.argmin(_log_noise_gains(done + gains[left], total))))
+        done += gains[order[-1]]
+    return biquads[order]
