@@ -37,7 +37,9 @@ def run_case(seed: int) -> mlxbridge.Program:
         where = f"v{position} of seed {seed}:\n{program}"
         assert (result.shape, result.dtype) == (expected.shape, expected.dtype), where
         if mx.issubdtype(expected.dtype, mx.inexact):
-            limit = (TOLERANCE if seed % 5 else _FLOAT16_TOLERANCE) * np.abs(expected).max()
+            limit = (TOLERANCE if seed % 5 else _FLOAT16_TOLERANCE) * np.abs(
+                np.nan_to_num(expected, posinf=0, neginf=0)
+            ).max()
             np.testing.assert_allclose(result, expected, rtol=0, atol=limit, err_msg=where)
         else:
             np.testing.assert_array_equal(result, expected, err_msg=where)

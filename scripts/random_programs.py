@@ -3,7 +3,8 @@
 A program grows a step at a time, on real inputs. Floats start as multiples of a quarter, so ties are common
 and sums are exact. A step with a jump in it (a comparison, a sort, a cast to an integer) takes only exact
 values. Any other result has a twin that carries rounding-sized noise, and a step that magnifies the noise is
-dropped. So two correct implementations agree on every program, to within `TOLERANCE`.
+dropped. NaNs and infinities go only through steps that do not round. So two correct implementations agree on
+every program, to within `TOLERANCE`.
 """
 
 import math
@@ -20,6 +21,7 @@ _NOISE = 5e-7
 _LARGEST_DRIFT = 2e-5
 _LARGEST_SIZE = 20_000
 _INTEGERS = (mx.int32, mx.int32, mx.int8, mx.uint8, mx.int16, mx.uint16, mx.uint32, mx.int64)
+_INPUT_TYPES = (*[mx.float32] * 12, mx.complex64, mx.complex64, mx.bool_, *_INTEGERS)
 
 Step = Callable[..., mx.array]
 
@@ -66,6 +68,12 @@ class Draw(random.Random):
         reach = 2 if dtype == mx.bool_ else self.choice([3, 10, 100, 100, 30_000, 2**31])
         low = -reach if mx.issubdtype(dtype, mx.signedinteger) else 0
         return mx.array(numbers.integers(low, reach, shape)).astype(dtype)
+
+    def input(self) -> mx.array:
+        x = self.array(self.shape(), self.choice(_INPUT_TYPES))
+        if x.dtype == mx.float32 and self.random() < 0.15:
+            x = mx.where(x > 2.5, mx.nan, mx.where(mx.abs(x) == 1.25, x * mx.inf, x))
+        return x
 
     def shape(self) -> tuple[int, ...]:
         rank = self.choice([0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7])
@@ -120,7 +128,7 @@ class Draw(random.Random):
 def cast(x: mx.array, dtype: mx.Dtype) -> mx.array:
     """A float outside an integer type's range has no defined cast."""
     if mx.issubdtype(x.dtype, mx.inexact) and mx.issubdtype(dtype, mx.integer):
-        x = mx.clip(x.real, -1000, 1000).astype(mx.int32)
+        x = mx.clip(mx.nan_to_num(x.real), -1000, 1000).astype(mx.int32)
     return x.astype(dtype)
 
 
@@ -143,8 +151,7 @@ def _kind(x: mx.array) -> str:
 
 def generate(seed: int, recipes: Sequence[Recipe]) -> Program:
     draw = Draw(seed)
-    dtypes = [mx.float32] * 12 + [mx.complex64] * 2 + [mx.bool_, *_INTEGERS]
-    program = Program([draw.array(draw.shape(), draw.choice(dtypes)) for _ in range(draw.randint(1, 3))])
+    program = Program([draw.input() for _ in range(draw.randint(1, 3))])
     draw.items = [Item(x, x, True) for x in program.inputs]
     length = draw.randint(1, 10)
     while len(program.steps) < length:
@@ -180,10 +187,16 @@ def _tried(draw: Draw, recipe: Recipe, step: Step) -> Item | None:
     if _kind(y) in "bi":
         return Item(y, y, True) if exact else None
     host = np.asarray(y)
-    peak = np.abs(host).max()
+    numbers = host[np.isfinite(host)]
+    peak = np.abs(numbers).max(initial=0)
     if not (peak == 0 or 1e-3 < peak < 1e4):
         return None
-    if exact and not recipe.rounds and peak < 256 and np.array_equal(host * 64, np.round(host * 64)):
+    stays_exact = (
+        exact and not recipe.rounds and peak < 256 and np.array_equal(numbers * 64, np.round(numbers * 64))
+    )
+    if not all(np.isfinite(x).all() for x in (host, *(item.value for item in operands))):
+        return Item(y, y, True) if stays_exact and _kind(y) == "f" else None
+    if stays_exact:
         return Item(y, y, True)
     twin = step(*(item.twin for item in operands))
     scale = max(

@@ -11,6 +11,13 @@ from random_programs import Draw, Recipe, Step, cast
 
 RECIPES: list[Recipe] = []
 _ANY = "bifc"
+# Steps that mlx.core has no function for. Those of mlx.nn are compiled, which is slow on a CPU.
+_COMPOSED: dict[str, Any] = {
+    "invert": operator.invert,
+    "relu": lambda x: mx.maximum(x, 0),
+    "softplus": lambda x: mx.logaddexp(x, 0),
+    "log_softmax": lambda x, axis: mx.log(mx.softmax(x, axis)),
+}
 
 
 def recipe(kinds: str, weight: int = 2, **traits: Any) -> Callable[[Any], Any]:
@@ -23,7 +30,7 @@ def recipe(kinds: str, weight: int = 2, **traits: Any) -> Callable[[Any], Any]:
 
 def _each(names: str, make: Callable[[Any, Draw, mx.array], Step], kinds: str, **traits: Any) -> None:
     for name in names.split():
-        function = getattr(mx, name, None) or getattr(nn, name)
+        function = _COMPOSED.get(name) or getattr(mx, name)
         RECIPES.append(Recipe(name, lambda d, x, f=function: make(f, d, x), kinds, **traits))
 
 
@@ -73,13 +80,13 @@ def _scanning(function: Any, d: Draw, x: mx.array) -> Step:
 _each("negative square conj real imag", _unary, "ifc")
 _each("abs relu", _unary, "if")
 _each("abs exp sin cos tan sinh cosh tanh", _unary, "fc", rounds=True)
-_each("expm1 erf sigmoid arctan arcsinh softplus gelu silu mish elu log_sigmoid", _unary, "f", rounds=True)
+_each("expm1 erf sigmoid arctan arcsinh softplus", _unary, "f", rounds=True)
 _each("arcsin arccos arctanh erfinv", _inside_one, "f", rounds=True)
 _each("log log2 log10 log1p sqrt rsqrt", _positive, "fc", rounds=True)
 _each("arccosh", _positive, "f", rounds=True)
 _each("floor ceil round sign", _unary, "if", jumps=True)
 _each("logical_not", _unary, "bif", jumps=True)
-_each("bitwise_invert", _unary, "i")
+_each("invert", _unary, "i")
 _each("add add multiply multiply", _binary, _ANY)
 _each("subtract", _binary, "ifc")
 _each("maximum minimum", _binary, "bif")

@@ -30,12 +30,14 @@ class Packed:
     def dense(self) -> mx.array:
         """The values in float32, free of the rounding that MLX's own dequantisation adds."""
         rows = self.reshape((math.prod(self.shape[:-1]), self.shape[-1]))
-        tables = (
-            [rows.scales]
-            if rows.biases is None
-            else [x.astype(mx.float32) for x in (rows.scales, rows.biases)]
-        )
+        scales, biases = rows.scales, rows.biases
+        if biases is not None:
+            scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
         values = mx.dequantize(
-            rows.words, *tables, group_size=self.group_size, bits=self.bits, mode=self.mode, dtype=mx.float32
+            rows.words, scales, biases, self.group_size, self.bits, self.mode, dtype=mx.float32
         )
         return values.reshape(self.shape)
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [self.words, self.scales, *([] if self.biases is None else [self.biases])]

@@ -157,3 +157,34 @@ def test_rms_norm_survives_float16(converted, row, eps):
 def test_layer_norm_survives_float16(converted, normal, eps):
     x = mx.stack([normal(64) * 3000, mx.full(64, 2.0), normal(64) * 1e-2])
     converted(nn.LayerNorm(64, eps).eval(), x, precision="float16").check(tolerance=3e-3)
+
+
+def test_complex_order_reductions_and_scans(converted, normal):
+    def everything(z, lib=mx):
+        other = z[::-1]
+        return [
+            *(z == other, z != other, z < other, z >= other, lib.maximum(z, other), lib.minimum(z, other)),
+            *(z.sum(0), z.prod(1), z.max(), z.min(0), z.any(), z.cumsum(1), z.cumprod(1), z**3, z @ z.T),
+        ]
+
+    z = mx.round(normal(3, 5)) + 1j * mx.round(normal(3, 5))
+    converted(everything, z).check(everything(np.asarray(z), np))
+    converted(lambda z: mx.cumprod(z, 1, reverse=True, inclusive=False), z).check()
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (lambda x: mx.sort(x + 1j), "complex"),
+        (lambda x: (x + 1j).at[mx.array([0, 0])].multiply(2j), "complex"),
+        (
+            lambda x: (
+                x.astype(mx.float64, stream=mx.cpu).sum(stream=mx.cpu).astype(mx.float32, stream=mx.cpu)
+            ),
+            "float64",
+        ),
+        (lambda x: x.view(mx.int32), "bits of float32"),
+    ],
+)
+def test_what_core_ml_cannot_express_runs_in_mlx(converted, normal, fn, reason):
+    assert reason in converted(fn, normal(6)).check(native=False).segments[0].why

@@ -35,6 +35,16 @@ def test_casts_wrap(converted, source):
     casts.check([x.astype(getattr(np, name)) for name in targets], tolerance=0)
 
 
+def test_a_view_changes_the_sign_alone(converted):
+    x = extremes("int16")
+    converted(lambda x: x.view(mx.uint16), mx.array(x)).check(x.view(np.uint16))
+
+
+def test_divmod_rounds_down(converted):
+    a, b = np.int32([[7], [-7], [0]]), np.int32([2, -2, 7])
+    converted(mx.divmod, mx.array(a), mx.array(b)).check(np.divmod(a, b))
+
+
 def test_boolean_logic(converted):
     def logic(a, b):
         return [

@@ -75,6 +75,26 @@ def test_quantised_experts(converted, normal, compression, transpose, tokens):
     converted(products, normal(tokens, 2, 64), mx.arange(tokens) % 3, compression=compression).check()
 
 
+@pytest.mark.parametrize("compression", [None, "keep"])
+def test_a_quantised_matrix_that_is_not_transposed(converted, normal, compression):
+    packed = mx.quantize(normal(64, 128), bits=8)
+    converted(
+        lambda x: mx.quantized_matmul(x, *packed, transpose=False, bits=8),
+        normal(3, 64),
+        compression=compression,
+    ).check()
+
+
+def test_equal_masks_are_written_once(converted, normal):
+    def layers(x):
+        for _ in range(4):
+            x = mx.where(mx.array(np.tri(64, dtype=bool)), x, x.T * 2)
+        return x
+
+    result = converted(layers, normal(64, 64)).check()
+    assert len({op.input("cond") for op in result.ops if op.type == "select"}) == 1
+
+
 def test_weights_quantised_at_run_time_stay_in_mlx(converted, normal):
     converted(lambda x: mx.quantized_matmul(x, *mx.quantize(x)), normal(2, 64)).check(native=False)
 

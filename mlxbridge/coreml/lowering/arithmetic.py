@@ -47,7 +47,6 @@ _COMPOSED: dict[str, Callable[..., Var]] = {
     "ArcSinh": functions.arcsinh,
     "ArcTan2": functions.arctan2,
     "Ceil": lambda x: mil.apply("ceil", x) if x.is_float else x,
-    "Divide": lambda x, y: x / y if x.is_float else integers.truncated_quotient(x, y),
     "ErfInv": functions.erfinv,
     "Expm1": functions.expm1,
     "Floor": lambda x: mil.apply("floor", x) if x.is_float else x,
@@ -111,6 +110,13 @@ def natural_log(base: str) -> float:
 @lowers("Sqrt")
 def sqrt(node: Node, x: Var, reciprocal: bool) -> Var:
     return functions.rsqrt(x) if reciprocal else functions.sqrt(x)
+
+
+@lowers("Divide")
+def divide(node: Node, x: Var, y: Var) -> Var:
+    if not x.is_float:
+        raise Unsupported("Core ML has no division of integers that rounds towards zero")
+    return x / y
 
 
 @lowers("FloorDivide")

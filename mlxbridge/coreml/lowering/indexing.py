@@ -80,7 +80,7 @@ def scatter_axis(node: Node, x: Var, indices: Var, updates: Var, kind: str, axis
 @lowers("MaskedScatter")
 def masked_scatter(node: Node, x: Var, mask: Var, source: Var) -> Var:
     mask, source = (mil.reshape(y, (x.shape[0], -1)) for y in (mask, source))
-    turn = mil.minimum(mil.cumsum(mask, 1, exclusive=True), source.shape[1] - 1)
+    turn = mil.minimum(mil.cumsum(mask, 1) - mask, source.shape[1] - 1)
     filled = mil.select(mask, mil.gather_along_axis(source, turn, 1), mil.reshape(x, mask.shape))
     return mil.reshape(filled, x.shape)
 

@@ -73,13 +73,6 @@ def remainder(x: Var, y: Var) -> Var:
     return mil.bounded(x - x // y * y, (min(y.bounds[0] + 1, 0), max(y.bounds[1] - 1, 0)))
 
 
-def truncated_quotient(x: Var, y: Var) -> Var:
-    quotient = x // y
-    if x.bounds[0] >= 0 and y.bounds[0] >= 0:
-        return quotient
-    return quotient + ((quotient < 0) & remainder(x, y).differs(0))
-
-
 def repeated_product(x: Any, count: int) -> Any:
     """`x` to a positive power, by squaring."""
     if count == 1:

@@ -58,14 +58,14 @@ def arg_reduce(node: Node, x: Var, kind: str, axis: int) -> Var:
 
 @lowers("Scan")
 def scan(node: Node, x: Var, kind: str, axis: int, reverse: bool, inclusive: bool) -> Var:
-    if kind == "sum":
-        return mil.cumsum(x, axis, not inclusive, reverse)
     x = x if x.is_float else mil.cast(x, "int32")
-    identity = mil.constant(_identity(kind, x, node.output.dtype), x.dtype)
-    # The range of a running product is that of the whole one; doubling it at each step would never end.
+    # The range of a running product is that of the whole one; squaring it at each step would never end.
     bounds = mil.reduce("prod", x, [axis]).bounds if kind == "prod" else x.bounds
-    y = doubling_scan(lambda a, b: mil.bounded(_STEPS[kind](a, b), bounds), x, axis, reverse)
-    return y if inclusive else shifted(y, identity, axis, reverse)
+    if kind == "sum":
+        y = mil.cumsum(x, axis, reverse)
+    else:
+        y = doubling_scan(lambda a, b: mil.bounded(_STEPS[kind](a, b), bounds), x, axis, reverse)
+    return y if inclusive else shifted(y, _identity(kind, node.output.dtype), axis, reverse)
 
 
 def doubling_scan(step: Callable[[Any, Any], Any], x: Any, axis: int, reverse: bool) -> Any:
@@ -84,10 +84,10 @@ def shifted(x: Any, fill: Any, axis: int, reverse: bool) -> Any:
     return partwise(mil.pad, x, axis, *((-1, 1) if reverse else (1, -1)), fill)
 
 
-def _identity(kind: str, x: Var, dtype: mx.Dtype) -> float:
-    if kind == "prod":
-        return 1
-    low, high = (
-        (-math.inf, math.inf) if x.is_float else (0, 1) if dtype == mx.bool_ else integers.limits(dtype)
-    )
+def _identity(kind: str, dtype: mx.Dtype) -> float:
+    if kind in ("sum", "prod"):
+        return int(kind == "prod")
+    if dtype == mx.bool_:
+        return int(kind == "min")
+    low, high = integers.limits(dtype) if mx.issubdtype(dtype, mx.integer) else (-math.inf, math.inf)
     return high if kind == "min" else low

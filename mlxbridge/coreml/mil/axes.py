@@ -171,9 +171,9 @@ def reduce(kind: str, x: Var, axes: Sequence[int]) -> Var:
     return y
 
 
-def cumsum(x: Var, axis: int, exclusive: bool = False, backwards: bool = False) -> Var:
+def cumsum(x: Var, axis: int, backwards: bool = False) -> Var:
     def build(axis: int, x: Var) -> Var:
-        params = {"axis": axis, "exclusive": exclusive, "reverse": backwards}
+        params = {"axis": axis, "exclusive": False, "reverse": backwards}
         return Var("cumsum", x.shape, x.dtype, {"x": x}, params, _accumulated(x.bounds, x.shape[axis], "sum"))
 
     return along([_numeric(x)], axis, build)

@@ -4,7 +4,7 @@ import hashlib
 import math
 import struct
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, BinaryIO
 
 import mlx.core as mx
@@ -52,6 +52,10 @@ class Tensor:
         with np.errstate(over="ignore"):
             data = np.asarray(values, NUMPY_TYPES.get(dtype), order="C")
         return cls(dtype, data.shape, data)
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.data.data).digest()
 
 
 def host_view(x: mx.array) -> np.ndarray:
@@ -109,7 +113,7 @@ class WeightFile:
         count = math.prod(tensor.shape)
         if count < _FILE_FROM or tensor.dtype == "bool":
             return inline_message(tensor)
-        key = tensor.dtype, count, hashlib.sha256(tensor.data).digest()
+        key = tensor.dtype, count, tensor.digest
         if key not in self._offsets:
             self._offsets[key] = self._append(tensor, count)
         place = {"fileName": f"@model_path/{WEIGHT_FILE}", "offset": self._offsets[key]}

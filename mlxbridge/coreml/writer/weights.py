@@ -42,15 +42,16 @@ class Weights:
         self._file, self._compression = file, compression
         # An entry keeps its arrays alive, so that no other can come to have their addresses.
         self._seen: dict[Hashable, tuple[Stored, list[np.ndarray]]] = {}
+        self._plain: dict[Hashable, Stored] = {}
         self._saved_bytes, self._error = 0, 0.0
 
     def store(self, x: Var, channel_axis: int) -> Stored:
         data = x.data
         assert data is not None
-        sources = [data.words, data.scales, data.biases] if isinstance(data, Packed) else [data]
-        views = [host_view(source) for source in sources if source is not None]
+        sources = data.arrays if isinstance(data, Packed) else [data]
+        views = [host_view(source) for source in sources]
         compress = self._compression not in (None, "keep") and x.is_weight and x.size >= SMALLEST_COMPRESSED
-        key = x.dtype, x.shape, compress, str(sources[0].dtype), *map(_identity, views)
+        key = x.dtype, x.shape, compress, *(str(source.dtype) for source in sources), *map(_identity, views)
         if key not in self._seen:
             self._seen[key] = self._encoded(x, data, compress, channel_axis), views
         return self._seen[key][0]
@@ -66,7 +67,10 @@ class Weights:
         encoding = compressed(tensor, str(self._compression), channel_axis) if compress else None
         if encoding:
             return self._counted(encoding, x)
-        return Stored("const", {"val": self._file.message(tensor)})
+        key = tensor.dtype, tensor.shape, tensor.digest
+        if key not in self._plain:
+            self._plain[key] = Stored("const", {"val": self._file.message(tensor)})
+        return self._plain[key]
 
     def _counted(self, encoding: Encoding, x: Var) -> Stored:
         before = self._file.stored_bytes
