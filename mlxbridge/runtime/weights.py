@@ -98,27 +98,22 @@ def _links(holder: Any) -> Iterator[Link]:
         attributes = getattr(holder, "__dict__", {})
         yield from (partial(attributes.get, name, _MISSING) for name in attributes)
         # Its methods may read globals.
-        yield from (
-            partial(vars(type(holder)).get, name)
-            for name, x in vars(type(holder)).items()
-            if isinstance(x, FunctionType)
-        )
+        for methods in map(vars, type(holder).__mro__):
+            yield from (
+                partial(methods.get, name) for name in methods if isinstance(methods[name], FunctionType)
+            )
 
 
 def _function_links(fn: FunctionType) -> Iterator[Link]:
     yield from (partial(_contents, cell) for cell in fn.__closure__ or ())
     yield from (partial(getattr, fn, name) for name in ("__defaults__", "__kwdefaults__"))
-    if not _is_library(fn.__module__):
-        names = set(_names(fn.__code__))
-        yield from (partial(fn.__globals__.get, name, _MISSING) for name in names & fn.__globals__.keys())
-        # As in `settings.weight`, where `settings` is an imported module.
-        for name in names:
-            if isinstance(imported := fn.__globals__.get(name), ModuleType) and not _is_library(
-                imported.__name__
-            ):
-                yield from (
-                    partial(vars(imported).get, key, _MISSING) for key in names & vars(imported).keys()
-                )
+    if _is_library(fn.__module__):
+        return
+    names = set(_names(fn.__code__))
+    # Those of imported modules too, as in `settings.weight`.
+    imported = [x for name in names if isinstance(x := fn.__globals__.get(name), ModuleType)]
+    for scope in (fn.__globals__, *(vars(x) for x in imported if not _is_library(x.__name__))):
+        yield from (partial(scope.get, name, _MISSING) for name in names & scope.keys())
 
 
 def _is_library(module: str | None) -> bool:

@@ -128,6 +128,16 @@ def test_an_output_that_cancels_to_noise_is_accepted(seed):
     assert abs(mlxbridge.convert(lambda x: (x - x.mean()).mean(), x)(x).item()) < 1e-4
 
 
+def test_masked_outputs_do_not_hide_an_error_in_the_others():
+    program = mlxbridge.convert(lambda x: mx.where(x > 0, x, -1e30), X)
+    assert not mlxbridge.verify(program, lambda x: mx.where(x > 0, 2 * x, -1e30), X)
+
+
+def test_the_open_order_of_a_partition_is_accepted():
+    program = mlxbridge.convert(lambda x: mx.topk(x, 9), X, precision="float32")
+    assert mx.array_equal(mx.sort(program(-X)), mx.sort(-X)[:, -9:])
+
+
 def test_compression_reports_size_and_error():
     layer = nn.Linear(256, 256)
     x = mx.random.normal((2, 256))
