@@ -57,7 +57,7 @@ def _roots(polynomial: np.ndarray) -> np.ndarray:
 
 
 def state_shares(biquads: np.ndarray, order: int) -> np.ndarray:
-    """What each of the sections' states adds to their product's state, `[2 * count, order]`, in SciPy's forms.
+    """What each section's states add to their product's, `[2 * count, order]`, all in SciPy's form.
 
     That state is the numerator of the response to no input.
     """

@@ -1,5 +1,6 @@
 """The FIR filter under resampling and direct convolution: y[o] = Σ taps[o·down + offset − i·up] x[i]."""
 
+from functools import partial, reduce
 from math import gcd
 from typing import NamedTuple
 
@@ -95,27 +96,37 @@ def _reach(taps: mx.array | None, fixed: Frozen | None, rate: Rate) -> int:
     return -(-described.shape[0] // rate.up)
 
 
-def _portable(x: mx.array, taps: mx.array | None, *, fixed: Frozen | None, rate: Rate) -> Arrays:
+def _portable(
+    x: mx.array, taps: mx.array | None, *, fixed: Frozen | None, rate: Rate, contain_nan: bool = True
+) -> Arrays:
     rows, reach = x.shape[0], _reach(taps, fixed, rate)
     block, hop = _block(rate, _PORTABLE_STRIP)
     bank, band = _bank(taps, fixed, rate, block, _PORTABLE_STRIP)
     blocks, (strips, width, strip) = -(-rate.size // block), bank.shape
     leads = band.firsts - band.firsts[:, :1]
-    total = mx.zeros((strips, rows * blocks, strip))
-    for base in range(0, width, _PORTABLE_WIDTH):
+
+    def piece(base: int) -> mx.array:
         weights = bank[:, base : base + _PORTABLE_WIDTH]
         windows = _windows(x, band.starts + base, weights.shape[1], hop, blocks)
-        # In the product a NaN would reach the whole strip, so it goes only to outputs that read it.
-        finite = mx.isfinite(windows)
-        faults = excerpt(mx.cumsum((~finite).astype(mx.float32), axis=2), -1, weights.shape[1])
-        before, through = (
-            mx.take_along_axis(faults, mx.clip(leads + shift - base, 0, weights.shape[1])[:, None], axis=2)
-            for shift in (0, reach)
+        return (
+            _contained(windows, weights, leads - base, reach)
+            if contain_nan
+            else exact_matmul(windows, weights)
         )
-        product = exact_matmul(mx.where(finite, windows, 0), weights)
-        total = total + mx.where(through > before, mx.nan, product)
+
+    total = reduce(mx.add, map(piece, range(0, width, _PORTABLE_WIDTH)))
     y = total.swapaxes(0, 1).reshape(rows, blocks, strips * strip)[:, :, :block]
     return (y.reshape(rows, blocks * block)[:, : rate.size],)
+
+
+def _contained(windows: mx.array, weights: mx.array, leads: mx.array, reach: int) -> mx.array:
+    """`windows @ weights`, in which an output sees a NaN only in the `reach` samples from its lead."""
+    finite, width = mx.isfinite(windows), windows.shape[2]
+    faults = excerpt(mx.cumsum((~finite).astype(mx.float32), axis=2), -1, width)
+    before, through = (
+        mx.take_along_axis(faults, mx.clip(leads + shift, 0, width)[:, None], axis=2) for shift in (0, reach)
+    )
+    return mx.where(through > before, mx.nan, exact_matmul(mx.where(finite, windows, 0), weights))
 
 
 def _windows(x: mx.array, starts: np.ndarray, width: int, hop: int, blocks: int) -> mx.array:
@@ -169,7 +180,8 @@ def _backward(
     dx = polyphase(dy, values[::-1], Rate(rate.down, rate.up, values.size - 1 - rate.offset, x.shape[1]))
     if taps is None:
         return dx, None
-    return dx, mx.vjp(lambda h: _portable(x, h, fixed=None, rate=rate)[0], [taps], [dy])[1][0]
+    # Each tap's gradient sums over the whole signal, so there is no containing a NaN.
+    return dx, mx.vjp(partial(_portable, x, fixed=None, rate=rate, contain_nan=False), [taps], [dy])[1][0]
 
 
 _POLYPHASE = Op("polyphase", _portable, _launch, _backward, batched=(0,), float32=True, replay=True)

@@ -40,8 +40,9 @@ class Transfer:
 
     @property
     def factors(self) -> Values | None:
-        """What `recur` takes, if the filter is recursive and of a moderate order."""
-        if self.is_fir or self.order > _MAX_FACTORED:
+        """What `recur` takes, unless the filter must run in two steps."""
+        # Next to an MLX numerator a NumPy denominator would be rounded, which moves the poles.
+        if self.is_fir or self.order > _MAX_FACTORED or library(self.b, self.a) is not library(self.a):
             return None
         return _stacked(self.b, self.a)
 

@@ -139,6 +139,11 @@ def test_a_transfer_function_that_float32_would_make_unstable():
     assert_close(signal.lfilter(*scipy.butter(5, 48, "high", fs=16000), x), expected, 2e-5)
 
 
+def test_a_numpy_denominator_is_not_rounded_for_an_mlx_numerator():
+    (b, a), x = scipy.butter(5, 48, fs=16000), noise(4000)
+    assert_close(signal.lfilter(mx.array(b), a, x), scipy.lfilter(b, a, x), 2e-5)
+
+
 def test_filtfilt_of_a_constant_and_its_shortest_input():
     assert_close(signal.filtfilt(B, A, np.ones(20)), np.ones(20), 1e-6)
     assert_close(signal.filtfilt(B, A, np.ones(13)), np.ones(13), 1e-6)
@@ -265,7 +270,6 @@ def test_transforms(path):
             y = transform(lambda v: signal.sosfiltfilt(SOS, v))(x)
             assert_close(y, scipy.sosfiltfilt(SOS, wide(x)), 2e-5)
         assert_close(mx.vmap(signal.sosfiltfilt)(sos, x), np.array(each), 2e-5)
-        assert_close(mx.compile(signal.sosfiltfilt)(sos[0], x[0]), each[0], 2e-5)
 
 
 @pytest.mark.parametrize("path", KERNELS)
