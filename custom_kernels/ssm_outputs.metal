@@ -37,12 +37,12 @@ const auto inputs = chunk.of(values, head, heads, width).from(0, column);
 tile.add_product(panels, pairs, inputs.transposed(), EarlierOnly<REVERSE>{decays, row});
 
 const float skip = d[head];
-GPU_UNROLL for (int r = 0; r < tile.ROWS; ++r) {
+TILE_LOOP for (int r = 0; r < tile.ROWS; ++r) {
   const int position = row + tile.row(r);
   const float own_score = pairs.at(tile.row(r), position);
   const float gain = own_score * decays.dt[position] + skip, scale = decays.output_scale(position);
   float earlier_dot = 0.0f, value_dot = 0.0f;
-  GPU_UNROLL for (int c = 0; c < tile.COLUMNS; ++c) {
+  TILE_LOOP for (int c = 0; c < tile.COLUMNS; ++c) {
     const float value = inputs.at(position, tile.column(c));
     if (DOTS) {
       const float other = chunk.of(partner, head, heads, width).at(position, column + tile.column(c));

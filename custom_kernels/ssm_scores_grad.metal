@@ -24,8 +24,8 @@ for (int head = team.first_head; head < team.end_head; ++head) {
       chunk.of(dy, head, heads, width).from(row, 0),
       chunk.of(x, head, heads, width).from(column, 0),
       Unweighted{});
-  GPU_UNROLL for (int r = 0; r < tile.ROWS; ++r) {
-    GPU_UNROLL for (int c = 0; c < tile.COLUMNS; ++c) {
+  TILE_LOOP for (int r = 0; r < tile.ROWS; ++r) {
+    TILE_LOOP for (int c = 0; c < tile.COLUMNS; ++c) {
       const int later = row + tile.row(r), earlier = column + tile.column(c);
       const float decayed = tile.value[r][c] * decays.between(earlier, later);
       total.value[r][c] += earlier <= later ? decayed : 0.0f;

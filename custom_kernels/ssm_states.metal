@@ -31,8 +31,8 @@ for (int visited = 0; visited < chunks; ++visited) {
   decays.template measure<LANES>(chunk.of(dt, head, heads, 1), a[head], worker);
   for (int i = worker; i < CHUNK; i += THREADS) weights[i] = decays.until_end(i);
   const float kept = decays.span(0, CHUNK);
-  GPU_UNROLL for (int r = 0; r < state.ROWS; ++r) {
-    GPU_UNROLL for (int c = 0; c < state.COLUMNS; ++c) state.value[r][c] *= kept;
+  TILE_LOOP for (int r = 0; r < state.ROWS; ++r) {
+    TILE_LOOP for (int c = 0; c < state.COLUMNS; ++c) state.value[r][c] *= kept;
   }
   state.add_product(
       panels,

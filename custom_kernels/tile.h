@@ -5,6 +5,14 @@
 #define TILE_PITCH 68  // the padding keeps transposing stores off each other's banks
 #define TILE_PANELS (2 * TILE_DEPTH * TILE_PITCH)
 
+// A loop over a thread's share of a tile: a few registers on a GPU, but on the CPU thousands of
+// elements, which take seconds to compile and do not vectorise once unrolled.
+#if defined(__METAL_VERSION__) || defined(__CUDA_ARCH__)
+#define TILE_LOOP GPU_UNROLL
+#else
+#define TILE_LOOP _Pragma("GCC unroll 1")
+#endif
+
 // A strided matrix that reads as zero past its edges. ROW_MAJOR says which way memory is contiguous.
 template <typename Pointer, bool ROW_MAJOR>
 struct View {
@@ -57,30 +65,31 @@ struct Slab {
         term(ROW_MAJOR ? worker % TERM_THREADS : worker / SLOT_THREADS) {}
 
   template <typename Pointer>
-  METAL_FUNC void fetch(View<Pointer, ROW_MAJOR> source, int first_term) thread {
+  void fetch(View<Pointer, ROW_MAJOR> source, int first_term) thread {
     const auto mine = source.from(index_in_slot<THREADS>(slot), first_term + term);
-    if (THREADS == 1 && mine.rows >= TILE && mine.columns >= TILE_DEPTH) {
-      // Without checks at the edges, the CPU copies whole vectors.
-      for (int k = 0; k < TERMS; ++k) {
-        const auto line = mine.data + k * mine.column_step;
-        SIMD_LOOP for (long i = 0; i < SLOTS; ++i) value[k][i] = float(line[i * mine.row_step]);
-      }
-      return;
-    }
-    GPU_UNROLL for (int k = 0; k < TERMS; ++k) {
-      GPU_UNROLL for (int i = 0; i < SLOTS; ++i) {
-        value[k][i] = mine.at(index_in_slot<THREADS>(i * SLOT_THREADS), k * TERM_THREADS);
+    TILE_LOOP for (int k = 0; k < TERMS; ++k) {
+      if (THREADS == 1) {
+        // The CPU copies whole vectors, once the check at the edge is out of its loop.
+        const auto line = mine.from(0, k);
+        const long count = line.columns > 0 ? min(line.rows, TILE) : 0;
+        for (int i = 0; i < SLOTS; ++i) value[k][i] = 0.0f;
+        for (long i = 0; i < count; ++i) value[k][i] = float(line.data[i * line.row_step]);
+      } else {
+        TILE_LOOP for (int i = 0; i < SLOTS; ++i) {
+          value[k][i] = mine.at(index_in_slot<THREADS>(i * SLOT_THREADS), k * TERM_THREADS);
+        }
       }
     }
   }
 
   template <typename Weight>
-  METAL_FUNC void stage(threadgroup float* panel, int first_term, Weight weight) const thread {
-    GPU_UNROLL for (int k = 0; k < TERMS; ++k) {
+  void stage(threadgroup float* panel, int first_term, Weight weight) const thread {
+    const int first_row = index_in_slot<THREADS>(slot);
+    TILE_LOOP for (int k = 0; k < TERMS; ++k) {
       const int column = term + k * TERM_THREADS;
       threadgroup float* line = panel + column * TILE_PITCH + slot;
-      GPU_UNROLL SIMD_LOOP for (int i = 0; i < SLOTS; ++i) {
-        const int row = index_in_slot<THREADS>(slot) + index_in_slot<THREADS>(i * SLOT_THREADS);
+      TILE_LOOP for (int i = 0; i < SLOTS; ++i) {
+        const int row = first_row + index_in_slot<THREADS>(i * SLOT_THREADS);
         line[i * SLOT_THREADS] = weight.apply(value[k][i], row, first_term + column);
       }
     }
@@ -129,16 +138,16 @@ struct Tile {
   }
 
   template <typename Source>
-  METAL_FUNC void read(Source source) thread {
-    GPU_UNROLL for (int r = 0; r < ROWS; ++r) {
-      GPU_UNROLL for (int c = 0; c < COLUMNS; ++c) value[r][c] = source.at(row(r), column(c));
+  void read(Source source) thread {
+    TILE_LOOP for (int r = 0; r < ROWS; ++r) {
+      TILE_LOOP for (int c = 0; c < COLUMNS; ++c) value[r][c] = source.at(row(r), column(c));
     }
   }
 
   template <typename T, bool ROW_MAJOR>
-  METAL_FUNC void write(View<device T*, ROW_MAJOR> target) const thread {
-    GPU_UNROLL for (int r = 0; r < ROWS; ++r) {
-      GPU_UNROLL for (int c = 0; c < COLUMNS; ++c) {
+  void write(View<device T*, ROW_MAJOR> target) const thread {
+    TILE_LOOP for (int r = 0; r < ROWS; ++r) {
+      TILE_LOOP for (int c = 0; c < COLUMNS; ++c) {
         if (row(r) < target.rows && column(c) < target.columns) {
           target.data[row(r) * target.row_step + column(c) * target.column_step] = T(value[r][c]);
         }
@@ -148,13 +157,13 @@ struct Tile {
 
   // The total of `part` over the threads that share this thread's rows.
   float row_total(float part) const thread {
-    GPU_UNROLL for (int offset = 1; offset < ROW_THREADS; offset *= 2) part += simd_shuffle_xor(part, offset);
+    TILE_LOOP for (int offset = 1; offset < ROW_THREADS; offset *= 2) part += simd_shuffle_xor(part, offset);
     return part;
   }
 
   // Adds weight(left) * right^T. The whole group calls this together; it begins with a barrier.
   template <typename Left, bool LEFT_MAJOR, typename Right, bool RIGHT_MAJOR, typename Weight>
-  METAL_FUNC void add_product(
+  void add_product(
       threadgroup float* panels, View<Left, LEFT_MAJOR> left, View<Right, RIGHT_MAJOR> right, Weight weight) thread {
     threadgroup float* right_panel = panels + TILE_PANELS / 2;
     Slab<THREADS, LEFT_MAJOR> left_slab(worker);
@@ -179,10 +188,10 @@ struct Tile {
     left += row_slot + r0;
     right += column_slot + c0;
     float sum[PATCH_ROWS][PATCH_COLUMNS];
-    GPU_UNROLL for (int r = 0; r < PATCH_ROWS; ++r) {
+    UNROLL for (int r = 0; r < PATCH_ROWS; ++r) {
       UNROLL for (int c = 0; c < PATCH_COLUMNS; ++c) sum[r][c] = value[r0 + r][c0 + c];
     }
-    GPU_UNROLL for (int k = 0; k < TILE_DEPTH; ++k) {
+    TILE_LOOP for (int k = 0; k < TILE_DEPTH; ++k) {
       UNROLL for (int r = 0; r < PATCH_ROWS; ++r) {
         const float factor = (left + k * TILE_PITCH)[r];
         UNROLL for (int c = 0; c < PATCH_COLUMNS; ++c) {
@@ -190,7 +199,7 @@ struct Tile {
         }
       }
     }
-    GPU_UNROLL for (int r = 0; r < PATCH_ROWS; ++r) {
+    UNROLL for (int r = 0; r < PATCH_ROWS; ++r) {
       UNROLL for (int c = 0; c < PATCH_COLUMNS; ++c) value[r0 + r][c0 + c] = sum[r][c];
     }
   }

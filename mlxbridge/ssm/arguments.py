@@ -9,19 +9,36 @@ from mlxbridge.arrays import ArrayLike, as_float
 Shape = tuple[int, ...]
 
 
+def require_axes(name: str, shape: Shape, *axes: str) -> None:
+    if len(shape) < len(axes):
+        raise ValueError(f"{name} must have shape [..., {', '.join(axes)}]; got {shape}")
+
+
+def require_shape(name: str, shape: Shape, expected: Shape) -> None:
+    if shape != expected:
+        raise ValueError(f"{name} must have shape {expected} to match the other arguments; got {shape}")
+
+
+def require_groups(b: Shape, c: Shape, steps: Shape, heads: int) -> None:
+    """b and c are `steps` followed by (N,), or by (G, N) where G divides the heads."""
+    if len(b) - len(steps) not in (1, 2) or b[: len(steps)] != steps:
+        raise ValueError(f"b must have shape {steps} followed by (N,) or (G, N); got {b}")
+    if len(b) - len(steps) == 2 and (b[-2] == 0 or heads % b[-2]):
+        raise ValueError(f"the {b[-2]} groups of b must divide the {heads} heads")
+    require_shape("c", c, b)
+
+
 def sequence(x: ArrayLike, name: str, *axes: str) -> mx.array:
     """`x` as a float array that has the named trailing axes."""
     x = as_float(x, name)
-    if x.ndim < len(axes):
-        raise ValueError(f"{name} must have shape [..., {', '.join(axes)}]; got {x.shape}")
+    require_axes(name, x.shape, *axes)
     return x
 
 
 def shaped(x: ArrayLike, name: str, shape: Shape) -> mx.array:
     """`x` as a float array of exactly this shape."""
     x = as_float(x, name)
-    if x.shape != shape:
-        raise ValueError(f"{name} must have shape {shape} to match the other arguments; got {x.shape}")
+    require_shape(name, x.shape, shape)
     return x
 
 
@@ -55,6 +72,16 @@ def skipped(mask: mx.array, d: mx.array, x: mx.array) -> mx.array:
     return (d * masked(~mask, x)).astype(x.dtype)
 
 
+def rates(
+    a_log: mx.array, dt: mx.array, dt_bias: mx.array, *, limits: tuple[float, float]
+) -> tuple[mx.array, mx.array]:
+    """a and the step sizes, in float32, from the parameters that mlx-lm keeps."""
+    steps = mx.logaddexp(dt.astype(mx.float32) + dt_bias, 0)
+    return -mx.exp(a_log.astype(mx.float32)), mx.clip(steps, *limits)
+
+
 def one_batch_axis(batch: Shape, *arrays: mx.array) -> list[mx.array]:
     """Merge the leading axes `batch` of each array into one."""
+    if len(batch) == 1:
+        return list(arrays)
     return [x.reshape(math.prod(batch), *x.shape[len(batch) :]) for x in arrays]

@@ -43,20 +43,16 @@ def causal_conv1d(
     if activation not in (None, "silu"):
         raise ValueError(f'activation must be None or "silu"; got {activation!r}')
     x, weight = sequence(x, "x", "L", "D"), as_float(weight, "weight")
-    batch, channels = x.shape[:-2], x.shape[-1]
-    if (
-        weight.ndim < 2
-        or weight.shape[0] != channels
-        or not weight.shape[1]
-        or weight.shape[2:] not in ((), (1,))
-    ):
+    shape, taps = x.shape, weight.shape[1] if weight.ndim > 1 else 0
+    batch, channels = shape[:-2], shape[-1]
+    if not taps or weight.shape not in ((channels, taps), (channels, taps, 1)):
         raise ValueError(
             f"weight must have shape ({channels}, K) or ({channels}, K, 1), K ≥ 1; got {weight.shape}"
         )
     bias = mx.zeros(channels, x.dtype) if bias is None else shaped(bias, "bias", (channels,))
-    state = shaped_or_zeros(state, "state", (*batch, weight.shape[1] - 1, channels), x.dtype)
+    state = shaped_or_zeros(state, "state", (*batch, taps - 1, channels), x.dtype)
     y, last = CAUSAL_CONV1D(*one_batch_axis(batch, x, state), weight, bias, silu=activation == "silu")
-    return y.reshape(x.shape), last.reshape(state.shape)
+    return (y, last) if len(batch) == 1 else (y.reshape(shape), last.reshape(state.shape))
 
 
 def _portable(x: mx.array, state: mx.array, weight: mx.array, bias: mx.array, *, silu: bool) -> Arrays:

@@ -9,6 +9,7 @@ from mlxbridge.ssm import scan_kernels
 from mlxbridge.ssm.arguments import (
     masked,
     one_batch_axis,
+    require_groups,
     sequence,
     shaped,
     shaped_or_zeros,
@@ -46,22 +47,10 @@ def ssm_scan(
     x = sequence(x, "x", "L", "H", "P")
     steps, heads = x.shape[:-2], x.shape[-2]
     a, dt = shaped(a, "a", (heads,)), shaped(dt, "dt", (*steps, heads))
-    b, c = grouped(b, c, steps, heads)
+    b, c = as_float(b, "b"), as_float(c, "c")
+    require_groups(b.shape, c.shape, steps, heads)
     state = shaped_or_zeros(state, "state", (*steps[:-1], heads, b.shape[-1], x.shape[-1]))
     return run_scan(x, a, b, c, dt, None, state, step_mask(mask, steps), swapped=False)
-
-
-def grouped(b: ArrayLike, c: ArrayLike, steps: tuple[int, ...], heads: int) -> tuple[mx.array, mx.array]:
-    """b and c, checked, as [..., L, G, N]."""
-    b = as_float(b, "b")
-    if b.ndim - len(steps) not in (1, 2) or b.shape[: len(steps)] != steps:
-        raise ValueError(f"b must have shape {steps} followed by (N,) or (G, N); got {b.shape}")
-    c = shaped(c, "c", b.shape)
-    if b.ndim == len(steps) + 1:
-        return b[..., None, :], c[..., None, :]
-    if b.shape[-2] == 0 or heads % b.shape[-2]:
-        raise ValueError(f"the {b.shape[-2]} groups of b and c must divide the {heads} heads")
-    return b, c
 
 
 def run_scan(
@@ -84,6 +73,8 @@ def run_scan(
     d = mx.zeros_like(a) if d is None else d
     if not x.size or not b.size:
         return (d[:, None] * x).astype(x.dtype), state
+    if b.ndim < x.ndim:
+        b, c = b[..., None, :], c[..., None, :]
     a, b, c, dt, d = (v.astype(mx.float32) for v in (a, b, c, dt, d))
     y, last = SCAN(*one_batch_axis(x.shape[:-3], x, b, c, dt, state), a, d, swapped=swapped)
     return y.reshape(x.shape), last.reshape(state.shape)

@@ -1,12 +1,30 @@
 """mlx-lm's `ssm_update`, on mlxbridge's kernels."""
 
+from functools import lru_cache
+
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import ArrayLike
-from mlxbridge.ssm.arguments import sequence, shaped, shaped_or_zeros, step_mask
-from mlxbridge.ssm.scan import grouped, run_scan
+from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.op import Op
+from mlxbridge.ssm.arguments import (
+    Shape,
+    rates,
+    require_axes,
+    require_groups,
+    require_shape,
+    shaped_or_zeros,
+    step_mask,
+)
+from mlxbridge.ssm.scan import run_scan
 from mlxbridge.ssm.step import STEP
+
+_NAMES = ("hidden_states", "A_log", "B", "C", "D", "dt", "dt_bias")
+
+# It needs no kernel of its own: a replay fuses these few ops, each of which would cost a launch.
+_RATES = Op(
+    "ssm_rates", rates, lambda _, *arrays, limits: rates(*arrays, limits=limits), float32=True, replay=True
+)
 
 
 def ssm_update(
@@ -39,12 +57,9 @@ def ssm_update(
     Returns:
         y, in the dtype of D·x, and the final state in float32.
     """
-    x = sequence(hidden_states, "hidden_states", "L", "H", "P")
-    steps, heads = x.shape[:-2], x.shape[-2]
-    a_log, d = shaped(A_log, "A_log", (heads,)), shaped(D, "D", (heads,))
-    dt, dt_bias = shaped(dt, "dt", (*steps, heads)), shaped(dt_bias, "dt_bias", (heads,))
-    b, c = grouped(B, C, steps, heads)
-    state = shaped_or_zeros(state, "state", (*steps[:-1], heads, x.shape[-1], b.shape[-1]))
+    x, a_log, b, c, d, dt, dt_bias = map(as_float, (hidden_states, A_log, B, C, D, dt, dt_bias), _NAMES)
+    steps, state_shape = _layout(x.shape, a_log.shape, b.shape, c.shape, d.shape, dt.shape, dt_bias.shape)
+    state = shaped_or_zeros(state, "state", state_shape)
     mask = _within(lengths, step_mask(mask, steps), steps)
     low, high = map(float, time_step_limit)
     if x.dtype != d.dtype:
@@ -52,11 +67,25 @@ def ssm_update(
     if steps[-1] == 1 and len(steps) > 1 and mask is None:
         y, state = STEP(x, a_log, b, c, dt, state, d, dt_bias, limits=(low, high))
         return y, state
-    dt = mx.clip(mx.logaddexp(dt.astype(mx.float32) + dt_bias, 0), low, high)
-    return run_scan(x, -mx.exp(a_log.astype(mx.float32)), b, c, dt, d, state, mask, swapped=True)
+    a, dt = _RATES(a_log, dt, dt_bias, limits=(low, high))
+    return run_scan(x, a, b, c, dt, d, state, mask, swapped=True)
 
 
-def _within(lengths: ArrayLike | None, mask: mx.array | None, steps: tuple[int, ...]) -> mx.array | None:
+@lru_cache(maxsize=256)
+def _layout(
+    x: Shape, a_log: Shape, b: Shape, c: Shape, d: Shape, dt: Shape, dt_bias: Shape
+) -> tuple[Shape, Shape]:
+    """Checks the shapes, once, since decoding is bound by Python. Gives those of the steps and the state."""
+    require_axes("hidden_states", x, "L", "H", "P")
+    steps, (heads, width) = x[:-2], x[-2:]
+    for name, shape in (("A_log", a_log), ("D", d), ("dt_bias", dt_bias)):
+        require_shape(name, shape, (heads,))
+    require_shape("dt", dt, x[:-1])
+    require_groups(b, c, steps, heads)
+    return steps, (*steps[:-1], heads, width, b[-1])
+
+
+def _within(lengths: ArrayLike | None, mask: mx.array | None, steps: Shape) -> mx.array | None:
     """`mask`, made false from each sequence's length on."""
     if lengths is None:
         return mask

@@ -42,8 +42,11 @@ TOKENS = mx.random.randint(0, 50, (2, 24), key=mx.random.key(0))
 @pytest.fixture(autouse=True)
 def on_the_cpu(generic_builds):
     """mlx-lm's own results are no oracle on a GPU: it has TF32 products and a step for N = 32k only."""
+    # mlx-lm's compiled activations would each cost a C++ build.
+    mx.disable_compile()
     with on_path("cpu"):
         yield
+    mx.enable_compile()
 
 
 def build(name, dtype=mx.float32):
@@ -79,7 +82,7 @@ def test_a_loaded_model_gives_the_same_logits_and_caches(name):
     expected = generate(model)
     with mlxbridge.patch_mlx_lm(), recording() as ran:
         assert_same(generate(model), expected)
-    scans = {"selective_scan"} if name.endswith("amba") else {"ssm_scan", "ssm_step"}
+    scans = {"selective_scan"} if name.endswith("amba") else {"ssm_rates", "ssm_scan", "ssm_step"}
     assert set(ran) == {(op, "cpu") for op in (*scans, "causal_conv1d")}
 
 

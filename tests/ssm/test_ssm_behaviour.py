@@ -93,9 +93,10 @@ def test_left_and_right_padding_leave_the_state_alone(path, function, padding):
 @everywhere
 def test_lengths_end_each_sequence(path):
     inputs, lengths = reference.update_inputs(4, 9, 4, 5, 2, 7), np.array([9, 4, 0, -3])
-    expected = reference.ssm_update(*inputs, mask=np.arange(9) < lengths[:, None])
+    limit = (0, np.inf)
+    expected = reference.ssm_update(*inputs, limit, mask=np.arange(9) < lengths[:, None])
     with on_path(path):
-        assert_all_close(ssm.ssm_update(*inputs, lengths=lengths), expected)
+        assert_all_close(ssm.ssm_update(*inputs, limit, lengths=lengths), expected)
 
 
 @everywhere
@@ -192,7 +193,7 @@ def test_linear_scan_broadcasts_its_factor(shape, shared, axis, reverse):
 @each_recurrence
 def test_strided_inputs_under_compile_and_vmap(function):
     make, timed = RECURRENCES[function]
-    inputs, ours = make(9), getattr(ssm, function)
+    inputs, ours = make(2), getattr(ssm, function)
     expected = getattr(reference, function)(*inputs)
     strided = [mx.stack([v, v], axis=-1)[..., 1] for v in to_mlx(inputs)]
     axes = tuple(0 if i in (*timed, len(inputs) - 1) else None for i in range(len(inputs)))
@@ -206,6 +207,14 @@ def test_strided_inputs_under_compile_and_vmap(function):
 def test_the_state_is_zero_by_default(function):
     inputs = RECURRENCES[function][0](9)[:-1]
     assert_all_close(getattr(ssm, function)(*inputs), getattr(reference, function)(*inputs))
+
+
+@pytest.mark.parametrize("length", [1, 9])
+def test_ssm_update_takes_one_group_without_its_axis(length):
+    x, a_log, b, c, *rest = reference.update_inputs(2, length, 4, 5, 1, 7)
+    assert_all_close(
+        ssm.ssm_update(x, a_log, b[:, :, 0], c[:, :, 0], *rest), reference.ssm_update(x, a_log, b, c, *rest)
+    )
 
 
 @pytest.mark.parametrize("taps", [1, 17])

@@ -64,11 +64,11 @@ CASES = [
     linear("time last, reverse", (3, 2100), (3, 2100), -1, reverse=True),
     linear("complex, constant factor", (5,), (2, 63, 5), 1, turning=True),
     linear("short rows", (37, 1), (37, 63), 1),
-    linear("one value", (1,), (1,), 0),
+    linear("one value", (1,), (1,), 0, dtype=F16),
     linear("bfloat16", (7, 1), (7, 8), 0, dtype=BF16),
     conv("awkward", (2,), 37, 131, 4),
-    conv("one token", (), 1, 1, 3, activation=None, dtype=F16),
-    conv("shorter than its state", (1, 2), 2, 7, 4, dtype=BF16),
+    conv("one channel", (1, 1), 8, 1, 2, activation=None, dtype=F16),
+    conv("shorter than its state", (), 1, 7, 8, dtype=BF16),
 ]
 
 
