@@ -62,7 +62,7 @@ def test_every_feature_gets_a_legal_name_of_its_own(tmp_path, validate):
 
     graph = trace(awkward, mx.array(2.0), mx.array(3.0), mx.ones(3))
     written(tmp_path / "m.mlpackage", main=Function(graph, ["state", "0.é", "c"], ["state", "t", "t", "n0"]))
-    validate(tmp_path / "m.mlpackage")
+    assert all(x.child_ops for x in validate(tmp_path / "m.mlpackage").functions["main"].inputs.values())
     model = open_model(tmp_path / "m.mlpackage", quiet=True)
     assert len({feature.name for feature in (*model.inputs, *model.outputs)}) == 7
     results = model.predict({x.name: np.full(x.shape, n, np.float32) for n, x in enumerate(model.inputs, 2)})

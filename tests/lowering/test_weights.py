@@ -53,13 +53,20 @@ def test_quantised_weights_are_expanded_for_the_neural_engine_by_default(convert
     assert result.program.weights[0].stored_bytes == (96 * 128 + 96) * 2
 
 
-def test_groups_of_equal_values_survive_float16(converted, normal):
-    weight = mx.concatenate([mx.full((2, 64), 0.75), mx.zeros((2, 64)), normal(2, 64)])
-    packed = mx.quantize(weight)
+@pytest.mark.parametrize("value", [0.75, 1e-3, 0.0])
+def test_groups_of_equal_values_survive_float16(converted, normal, value):
+    packed = mx.quantize(mx.concatenate([mx.full((2, 64), value), normal(2, 64) * 1e-3]))
     layer = converted(
         lambda x: mx.quantized_matmul(x, *packed), normal(3, 64), precision="float16", compression="keep"
     )
     layer.check(tolerance=3e-3)
+
+
+@pytest.mark.parametrize(("compression", "worst"), [("int8", 0.01), ("palette6", 0.03)])
+def test_a_large_weight_is_compressed_in_pieces(converted, normal, compression, worst):
+    weight = normal(2101, 501)
+    result = converted(lambda i: weight[i], mx.arange(2101), compression=compression)
+    assert np.linalg.norm(result() - weight) / np.linalg.norm(weight) < worst
 
 
 @pytest.mark.parametrize("compression", [None, "keep"])

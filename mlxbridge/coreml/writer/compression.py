@@ -19,6 +19,8 @@ COMPRESSIONS = ("keep", "int8", "palette8", "palette6", "palette4")
 SMALLEST_COMPRESSED = 2048
 # coremltools clusters exactly, without scikit-learn, when it has this many float16 values.
 _EXACT_CLUSTERING = 10_000
+# The most values that coremltools is given at once.
+_PIECE = 1 << 20
 _AFFINE = "constexpr_blockwise_shift_scale"
 _PALETTE = "constexpr_lut_to_dense"
 # What the codes of MLX's floating-point formats stand for.
@@ -36,49 +38,79 @@ class Encoding:
 
 def compressed(weight: Tensor, compression: str, channel_axis: int) -> Encoding | None:
     """None for a table that holds infinities or NaNs, which no scale survives."""
-    values = weight.data.astype(np.float32)
-    if not np.isfinite(values).all():
+    if not np.isfinite(weight.data).all():
         return None
     passes = import_coremltools().optimize.coreml._quantization_passes
     if compression == "int8":
-        return _per_channel(passes.linear_quantize_weights, values, weight.dtype, channel_axis)
-    return _palette(passes.palettize_weights, values, weight.dtype, int(compression.removeprefix("palette")))
+        return _per_channel(passes.linear_quantize_weights, weight, channel_axis)
+    return _palette(passes.palettize_weights, weight, int(compression.removeprefix("palette")))
 
 
-def _per_channel(quantizer: Any, values: np.ndarray, dtype: str, channel_axis: int) -> Encoding:
-    blocks = [int(axis == channel_axis) for axis in range(values.ndim)]
-    with np.errstate(all="ignore"):
-        found = quantizer.blockwise_compress(values, 8, "LINEAR_SYMMETRIC", True, blocks)
+def _per_channel(quantizer: Any, weight: Tensor, channel_axis: int) -> Encoding:
+    """A few channels at a time, since coremltools holds several float32 copies of what it is given."""
+    blocks = [int(axis == channel_axis) for axis in range(len(weight.shape))]
+    pieces = min(weight.shape[channel_axis], -(-weight.data.size // _PIECE))
+    codes, scales, squares = [], [], np.zeros(2)
+    for piece in np.array_split(weight.data, pieces, channel_axis):
+        values = piece.astype(np.float32)
+        with np.errstate(all="ignore"):
+            found = quantizer.blockwise_compress(values, 8, "LINEAR_SYMMETRIC", True, blocks)
+        codes.append(found.data)
+        scales.append(found.scale.astype(piece.dtype))
+        squares += _squares(values, codes[-1] * scales[-1].astype(np.float32))
     data, scale = (
-        Tensor("int8", values.shape, np.ascontiguousarray(found.data)),
-        Tensor.of(found.scale, dtype),
+        Tensor.of(np.concatenate(codes, channel_axis), "int8"),
+        Tensor.of(np.concatenate(scales, channel_axis), weight.dtype),
     )
-    error = _error(values, data.data * scale.data.astype(np.float32))
-    return Encoding(_AFFINE, {"data": data, "scale": scale}, error)
+    return Encoding(_AFFINE, {"data": data, "scale": scale}, _relative(squares))
 
 
-def _palette(palettizer: Any, values: np.ndarray, dtype: str, bits: int) -> Encoding:
+def _palette(palettizer: Any, weight: Tensor, bits: int) -> Encoding:
+    values = weight.data.astype(np.float32).reshape(-1)
     # A power of two brings any values into float16's range, exactly.
     unit = 2.0 ** math.frexp(float(np.abs(values).max()))[1]
-    sample = np.tile((values / unit).astype(np.float16).reshape(-1), -(-_EXACT_CLUSTERING // values.size))
-    found = palettizer.blockwise_compress(sample, "KMEANS", bits, [0])
-    codes = np.asarray(found.indices[: values.size], np.uint8).reshape(values.shape)
-    table = Tensor.of(found.lut.astype(np.float32).reshape(_table_shape(values.shape)) * unit, dtype)
-    error = _error(values, table.data.astype(np.float32).reshape(-1)[codes])
-    return Encoding(_PALETTE, {"indices": _packed(codes, bits), "lut": table}, error)
+    halves = (values / unit).astype(np.float16)
+    # The palette is fitted to a sample. Each of the 65,536 float16 values then has a nearest entry.
+    sample = np.resize(halves, _EXACT_CLUSTERING) if values.size < _EXACT_CLUSTERING else _sample(halves)
+    entries = np.sort(
+        palettizer.blockwise_compress(sample, "KMEANS", bits, [0]).lut.astype(np.float32), axis=None
+    )
+    every_half = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    codes = np.searchsorted((entries[1:] + entries[:-1]) / 2, every_half).astype(np.uint8)[
+        halves.view(np.uint16)
+    ]
+    table = Tensor.of(entries.reshape(_table_shape(weight.shape)) * unit, weight.dtype)
+    error = _relative(_squares(values, table.data.astype(np.float32).reshape(-1)[codes]))
+    return Encoding(_PALETTE, {"indices": _packed(codes.reshape(weight.shape), bits), "lut": table}, error)
+
+
+def _sample(values: np.ndarray) -> np.ndarray:
+    """With both extremes, since a model's few large weights matter most."""
+    if values.size <= _PIECE:
+        return values
+    chosen = values[np.random.default_rng(0).integers(values.size, size=_PIECE)]
+    return np.append(chosen, [values.min(), values.max()])
 
 
 def _table_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*(1,) * len(shape), -1, 1)
 
 
-def _error(values: np.ndarray, restored: np.ndarray) -> float:
-    return float(np.linalg.norm(restored - values) / (np.linalg.norm(values) or 1))
+def _squares(values: np.ndarray, restored: np.ndarray) -> np.ndarray:
+    """The sums of squares of the error and of the values."""
+    return np.square([np.linalg.norm(restored - values), np.linalg.norm(values)])
+
+
+def _relative(squares: np.ndarray) -> float:
+    return math.sqrt(squares[0] / (squares[1] or 1))
 
 
 def _packed(codes: np.ndarray, bits: int) -> Tensor:
-    fields = np.unpackbits(codes.reshape(-1, 1), axis=1, count=bits, bitorder="little")
-    return Tensor(f"uint{bits}", codes.shape, np.packbits(fields, bitorder="little"))
+    pieces = np.split(codes.reshape(-1, 1), range(_PIECE, codes.size, _PIECE))
+    fields = (np.unpackbits(piece, axis=1, count=bits, bitorder="little") for piece in pieces)
+    return Tensor(
+        f"uint{bits}", codes.shape, np.concatenate([np.packbits(x, bitorder="little") for x in fields])
+    )
 
 
 def kept(weight: Packed, dtype: str) -> Encoding | None:
@@ -86,10 +118,11 @@ def kept(weight: Packed, dtype: str) -> Encoding | None:
     if weight.biases is None:
         return _kept_floats(weight, dtype)
     scales, biases = (converted(x, "fp32").data for x in (weight.scales, weight.biases))
-    # MLX computes scale * code + bias, and Core ML scale * (code - offset).
-    with np.errstate(all="ignore"):
-        offset = Tensor.of(np.where(biases == 0, 0, -biases / scales), dtype)
+    # MLX computes scale * code + bias, and Core ML scale * (code - offset). Dividing by the scale as it is
+    # stored keeps the bias right when a tiny scale rounds badly.
     scale = Tensor.of(scales, dtype)
+    with np.errstate(all="ignore"):
+        offset = Tensor.of(np.where(biases == 0, 0, -biases / scale.data), dtype)
     if not np.isfinite([scale.data, offset.data]).all():
         return None
     return Encoding(_AFFINE, {"data": _codes(weight), "scale": scale, "offset": offset})

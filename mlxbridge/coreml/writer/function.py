@@ -38,9 +38,14 @@ class FunctionWriter:
             self._names[x] = name
             self._message.inputs.add(name=name, type=type_message(x.dtype, x.shape))
         wanted = dict(zip(lowered.outputs, outputs, strict=True))
-        for x in _reached(lowered.outputs):
+        reached = _reached(lowered.outputs)
+        for x in reached:
             origin = lowered.origins.get(x)
             self._names[x] = self._operation(x, wanted.get(x), "t" if origin is None else f"n{origin}")
+        # As coremltools does, give an input that nothing reads a reader.
+        read = {y for x in reached for y in x.operands()} | set(lowered.outputs)
+        for x in (x for x in lowered.inputs if x not in read):
+            self._operation(Var("identity", x.shape, x.dtype, {"x": x}), None, "t")
         # Every output is an op's own result, even one that repeats, is constant or is an input.
         for y, name in zip(lowered.outputs, outputs, strict=True):
             if self._names.get(y) != name:
