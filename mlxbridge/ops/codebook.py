@@ -8,7 +8,6 @@ from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.matmul import exact_matmul
 
 _KERNEL = Kernel("nearest_code", inputs=("x", "codes"), outputs=("indices", "distances"))
-_CODES = 128
 _ENOUGH_GROUPS = 2048
 _DISTANCES_AT_ONCE = 1 << 20
 
@@ -70,19 +69,20 @@ def _nan_last(x: mx.array) -> mx.array:
 
 def _launch(target: Target, x: mx.array, codebook: mx.array, *, cosine: bool) -> Arrays:
     codes = _columns(codebook, cosine)
-    codes = mx.pad(codes, [(0, 0), (0, -codes.shape[1] % _CODES)], constant_values=mx.nan)
+    tile = 256 if codes.shape[1] > 128 else 32
+    codes = mx.pad(codes, [(0, 0), (0, -codes.shape[1] % tile)], constant_values=mx.nan)
     rows_at_once = 4 if target == "cpu" else 8
-    row_groups, tiles = -(-x.shape[0] // rows_at_once), codes.shape[1] // _CODES
+    row_groups, tiles = -(-x.shape[0] // rows_at_once), codes.shape[1] // tile
     # Few rows cannot fill the device, so then several groups share the codebook between them.
     shares = min(tiles, max(_ENOUGH_GROUPS // row_groups, 1))
     shape = (x.shape[0], shares)
     indices, distances = _KERNEL(
         target,
-        [x, codes.reshape(-1, tiles, _CODES).swapaxes(0, 1)],
+        [x, codes.reshape(-1, tiles, tile).swapaxes(0, 1)],
         [(shape, mx.int32), (shape, mx.float32)],
         groups=(row_groups, shares, 1),
         threads=32,
-        template={"ROWS": rows_at_once, "TILE": _CODES, "COSINE": cosine},
+        template={"ROWS": rows_at_once, "TILE": tile, "COSINE": cosine},
     )
     if shares > 1:
         indices = mx.take_along_axis(indices, mx.argmin(distances, axis=1, keepdims=True), axis=1)

@@ -84,7 +84,7 @@ TORCH_PEERS = {
 
 
 def row(name: str, shape: object, ours: Callable, peers: dict, target: object, error: float) -> tuple:
-    ms, (peer, peer_ms) = measure(lambda: mx.eval(ours()), 0.1), fastest(peers)
+    ms, (peer, peer_ms) = measure(lambda: mx.eval(ours()), 0.06), fastest(peers)
     return name, shape, ms, peer, peer_ms, peer_ms / ms, f"{target}×", f"{error:.0e}"
 
 
