@@ -1,7 +1,7 @@
 """Convert a model to Core ML, and verify what was written."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,69 +53,56 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     from mlxbridge.cli.sources import is_function
     from mlxbridge.coreml import COMPRESSIONS
+    from mlxbridge.lm.tokenizer_files import check_tokenizer_destination, save_tokenizer
     from mlxbridge.runtime import check_destination
 
     if options.compress is not None and options.compress not in COMPRESSIONS:
-        raise ValueError(
-            f"--compress takes {', '.join(filter(None, COMPRESSIONS))}, not {options.compress!r}"
-        )
-    convert = _function if is_function(options.source) else _language_model
-    name = Path(options.source.rpartition(":")[0] or options.source).absolute()
-    target = check_destination(
-        options.output or f"{name.stem if convert is _function else name.name}.mlpackage"
-    )
+        raise ValueError(f"--compress takes {', '.join(COMPRESSIONS)}, not {options.compress!r}")
+    function = is_function(options.source)
+    name = Path(options.source).stem if function else Path(options.source).absolute().name
+    target = check_destination(options.output or f"{name}.mlpackage")
+    ships_tokenizer = not function and not options.seq_len
+    if ships_tokenizer:
+        check_tokenizer_destination(target)
     with progress() as stage:
-        settings = {
-            "precision": options.precision,
-            "verify": options.verify,
-            "tolerance": options.tolerance,
-            "compression": options.compress,
-            "progress": stage,
-        }
-        program, tokenizer = convert(options, target, settings, stage)
+        program, model = (_function if function else _language_model)(
+            options,
+            precision=options.precision,
+            verify=options.verify,
+            tolerance=options.tolerance,
+            compression=options.compress,
+            progress=stage,
+        )
+        stage("Saving")
+        if not options.output and any(f.plan.is_hybrid for f in program.functions.values()):
+            target = target.with_suffix(".mlxbridge")
+        program.save(target)
+        tokenizer = save_tokenizer(model, target) if ships_tokenizer and model.has_tokenizer else None
     facts = _facts(program, target, tokenizer)
     report(options, facts, _lines(program, facts))
     return 0
 
 
-def _function(
-    options: Namespace, target: Path, settings: dict[str, Any], stage: Callable[[str], None]
-) -> tuple["Program", None]:
+def _function(options: Namespace, **settings: Any) -> tuple["Program", Any]:
     from mlxbridge.cli.sources import load_examples
     from mlxbridge.runtime import convert_functions
 
     if options.seq_len or options.context:
         raise ValueError("--seq-len and --context are for language models: give a function --inputs")
-    stage("Loading")
-    program = convert_functions(
-        load_examples(options.source, options.inputs, options.trust_remote_code), **settings
-    )
-    stage("Saving")
-    program.save(target)
-    return program, None
+    settings["progress"]("Loading")
+    examples = load_examples(options.source, options.inputs, options.trust_remote_code)
+    return convert_functions(examples, **settings), None
 
 
-def _language_model(
-    options: Namespace, target: Path, settings: dict[str, Any], stage: Callable[[str], None]
-) -> tuple["Program", Path | None]:
+def _language_model(options: Namespace, **settings: Any) -> tuple["Program", Any]:
+    from mlxbridge.cli.language import load_language_model
     from mlxbridge.lm.export import convert_cached, convert_logits
-    from mlxbridge.lm.loading import load_model, model_folder
-    from mlxbridge.lm.tokenizer_files import check_tokenizer_destination, save_tokenizer
 
-    if options.inputs:
-        raise ValueError("--inputs is for functions: give a language model --seq-len or --context")
-    if not options.seq_len:
-        check_tokenizer_destination(target)
-    folder = model_folder(options.source, options.trust_remote_code)
-    stage("Loading")
-    model = load_model(folder, trust_remote_code=options.trust_remote_code)
+    model = load_language_model(options, settings["progress"])
     if options.seq_len:
-        program = convert_logits(model, options.seq_len, **settings)
-    else:
-        program = convert_cached(model, options.context or _DEFAULT_CONTEXT, options.chunk, **settings)
-    stage("Saving")
-    program.save(target)
-    return program, save_tokenizer(model, target) if model.has_tokenizer and not options.seq_len else None
+        return convert_logits(model, options.seq_len, **settings), model
+    context = options.context or min(_DEFAULT_CONTEXT, model.max_tokens or _DEFAULT_CONTEXT)
+    return convert_cached(model, context, options.chunk, **settings), model
 
 
 def _facts(program: "Program", target: Path, tokenizer: Path | None) -> dict[str, Any]:

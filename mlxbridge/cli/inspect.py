@@ -1,5 +1,6 @@
 """Show a saved model's plan, inputs, outputs and size, and what is expected to leave the Neural Engine."""
 
+import warnings
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 from mlxbridge.cli.arguments import add_package
 from mlxbridge.cli.output import megabytes, report
+from mlxbridge.errors import MLXBridgeError
 
 Facts = dict[str, Any]
 
@@ -59,11 +61,9 @@ def _native(segment: Any) -> Facts:
     from mlxbridge.coreml.neural_engine import estimate
     from mlxbridge.coreml.reader import read_package
     from mlxbridge.coreml.rules import violations
-    from mlxbridge.coreml.runner import CoreMLModel, why_absent
 
     package, size = read_package(segment.package), size_of(segment.package)
     function = package.function(segment.function)
-    plan = None if why_absent(function.opset) else CoreMLModel(package, function.name).compute_plan()
     return {
         "backend": "coreml",
         "why": segment.why,
@@ -73,8 +73,20 @@ def _native(segment: Any) -> Facts:
         "ops": Counter(op.type for op in function.block.walk()),
         "broken_rules": Counter(found.reason for found in violations(package, function)),
         "neural_engine_estimate": asdict(estimate(function, size)),
-        "compute_plan": plan and [asdict(placement) for placement in plan],
+        "compute_plan": _compute_plan(package, function),
     }
+
+
+def _compute_plan(package: Any, function: Any) -> list[Facts] | None:
+    from mlxbridge.coreml.runner import CoreMLModel, why_absent
+
+    if why_absent(function.opset):
+        return None
+    try:
+        return [asdict(placement) for placement in CoreMLModel(package, function.name).compute_plan()]
+    except (MLXBridgeError, RuntimeError) as error:  # the rest of the report may show why
+        warnings.warn(f"there is no compute plan: {error}", stacklevel=1)
+        return None
 
 
 def _lines(facts: Facts) -> Iterator[str]:

@@ -63,14 +63,12 @@ def _function(program: "Program", options: Namespace, stage: Callable[[str], Non
 
 
 def _language_model(program: "Program", options: Namespace, stage: Callable[[str], None]) -> Findings:
+    from mlxbridge.cli.language import load_language_model
     from mlxbridge.lm.agreement import top1_agreement
-    from mlxbridge.lm.loading import load_model
     from mlxbridge.lm.samples import FOR_CHECKING, sample_ids
 
-    if options.inputs:
-        raise ValueError("--inputs is for functions: give a language model --text")
     text = options.text and _read_text(options.text.expanduser(), options.tokens)
-    model = load_model(options.source, trust_remote_code=options.trust_remote_code)
+    model = load_language_model(options, stage)
     ids = sample_ids(model, options.tokens, FOR_CHECKING) if text is None else model.encode(text)
     stage("Predicting, with the package and with MLX")
     findings = {}

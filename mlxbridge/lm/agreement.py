@@ -10,7 +10,7 @@ from mlxbridge.errors import MLXBridgeError
 from mlxbridge.lm.loading import LanguageModel
 from mlxbridge.lm.session import CONTEXT_KEY, Session
 from mlxbridge.runtime import Function, Program
-from mlxbridge.runtime.verification import error_of
+from mlxbridge.runtime.comparison import error_of
 
 Logits = Iterator[tuple[mx.array, mx.array]]  # the program's and MLX's, a row per token
 

@@ -14,13 +14,14 @@ from mlxbridge.lm.samples import sample_ids
 from mlxbridge.lm.session import CONTEXT_KEY, Session
 from mlxbridge.lm.tokenizer_files import DIGEST_KEY, digest_of, tokenizer_files
 from mlxbridge.runtime import Example, Program, convert_functions
-from mlxbridge.runtime.verification import error_of
+from mlxbridge.runtime.comparison import error_of
 
 _CACHE_TOLERANCE = 1e-2  # a GPU may multiply float32 at reduced precision
 
 
 def convert_logits(model: LanguageModel, lengths: Sequence[int], **options: Any) -> Program:
     """A function from ids [1, length] to logits, for each length. `options` are those of `convert`."""
+    model.check_length(max(lengths))
     ids = sample_ids(model, max(lengths)) if options.get("verify", True) else [0] * max(lengths)
     examples = {
         f"length_{n}" if len(set(lengths)) > 1 else "main": Example(
@@ -38,6 +39,7 @@ def convert_cached(model: LanguageModel, context: int, chunk: int = 64, **option
         raise ValueError(
             f"the context must be at least 2 and the chunk at least 1, not {context} and {chunk}"
         )
+    model.check_length(context)
     chunk = min(chunk, context // 2)
 
     def prefill(input_ids: mx.array, position: mx.array, cache: Cache) -> Cache:

@@ -1,11 +1,8 @@
 """Loads mlx-lm models and their tokenizers, from a folder or from Hugging Face."""
 
 import importlib
-import importlib.util
-import sys
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import mlx.core as mx
@@ -13,39 +10,27 @@ import mlx.core as mx
 from mlxbridge.errors import MLXBridgeError
 from mlxbridge.lm.blas import use_numpy_blas
 
-TOKENIZER_FILES = ("*.json", "*.txt", "*.jinja", "*.tiktoken", "tokenizer.model", "tiktoken.model")
+# By name, since they are copied to ship with a package, and a model's folder may hold private files too.
+TOKENIZER_FILES = (
+    *("config.json", "generation_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *(
+        "tokenizer*",
+        "vocab.*",
+        "merges.txt",
+        "chat_template.*",
+        "*.tiktoken",
+        "tiktoken.model",
+        "tekken.json",
+    ),
+)
 CODE_FILES = ("*.py",)
 
 
 def mlx_lm_module(name: str) -> Any:
-    """A module of mlx-lm, without importing transformers unless it is a tokenizer that is wanted.
-
-    mlx-lm's top level imports transformers, and that PyTorch: more time and memory than a conversion takes.
-    So the top level and the tokenizer module run only when something is first asked of them.
-    """
-    if "mlx_lm" not in sys.modules:
-        spec = importlib.util.find_spec("mlx_lm")
-        if spec is None or spec.loader is None:
-            raise MLXBridgeError("language models need mlx-lm: run `pip install mlx-lm`")
-        package, loader = importlib.util.module_from_spec(spec), spec.loader
-
-        def finish_import(attribute: str) -> Any:
-            del package.__getattr__
-            loader.exec_module(package)
-            return getattr(package, attribute)
-
-        def load_tokenizer(*args: Any, **kwargs: Any) -> Any:
-            return importlib.import_module("mlx_lm.tokenizer_utils").load(*args, **kwargs)
-
-        stand_in = ModuleType("mlx_lm.tokenizer_utils")
-        vars(stand_in).update(TokenizerWrapper=Any, load=load_tokenizer)
-        sys.modules |= {"mlx_lm": package, stand_in.__name__: stand_in}
-        try:
-            importlib.import_module("mlx_lm.utils")
-        finally:
-            del sys.modules[stand_in.__name__]
-            vars(package)["__getattr__"] = finish_import
-    return importlib.import_module(f"mlx_lm.{name}")
+    try:
+        return importlib.import_module(f"mlx_lm.{name}")
+    except ImportError as error:
+        raise MLXBridgeError(f"language models need mlx-lm ({error}): run `pip install mlx-lm`") from error
 
 
 @dataclass(eq=False)
@@ -66,6 +51,18 @@ class LanguageModel:
     @property
     def has_tokenizer(self) -> bool:
         return any(self.folder.glob("tokenizer*"))
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The longest text that it has positions for, where its settings say so plainly."""
+        settings = self.config.get("text_config") or self.config
+        rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+        limit = settings.get("max_position_embeddings") or settings.get("n_positions")
+        return limit if limit and limit > 0 and "factor" not in rope else None
+
+    def check_length(self, tokens: int) -> None:
+        if self.max_tokens and tokens > self.max_tokens:
+            raise ValueError(f"the model has positions for {self.max_tokens} tokens, not {tokens}")
 
     def encode(self, text: str) -> list[int]:
         if not self.has_tokenizer:
@@ -116,7 +113,7 @@ def model_folder(source: str, with_code: bool) -> Path:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"delay": 1, "leave": False})
 
-    wanted = ["model*.safetensors", *TOKENIZER_FILES, *(CODE_FILES if with_code else ())]
+    wanted = ["model*.safetensors", "*.json", *TOKENIZER_FILES, *(CODE_FILES if with_code else ())]
     try:
         return Path(snapshot_download(source, allow_patterns=wanted, tqdm_class=WhenSlow))
     except (OSError, ValueError) as error:

@@ -17,7 +17,7 @@ _LISTING = "mlxbridge.json"
 def tokenizer_files(model: LanguageModel) -> list[Path]:
     patterns = TOKENIZER_FILES + (CODE_FILES if model.trust_remote_code else ())
     found = {file for pattern in patterns for file in model.folder.glob(pattern) if model.has_tokenizer}
-    return sorted(file for file in found if file.name not in (_LISTING, "model.safetensors.index.json"))
+    return sorted(file for file in found if file.is_file())
 
 
 def digest_of(files: Iterable[Path]) -> str:

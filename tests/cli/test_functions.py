@@ -100,8 +100,8 @@ def test_compression_reports_size_and_error(run):
 
 
 def test_a_hybrid_plan_needs_a_bundle(run):
-    assert "net.mlxbridge" in run("convert", "net.py:hybrid").error
-    assert "stays in MLX" in run("convert", "net.py:hybrid", "-o", "net.mlxbridge").out
+    assert "net.mlxbridge" in run("convert", "net.py:hybrid", "-o", "net.mlpackage").error
+    assert "stays in MLX" in run("convert", "net.py:hybrid").out
     assert "runs in MLX" in run("inspect", "net.mlxbridge").out
 
 

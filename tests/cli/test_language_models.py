@@ -1,7 +1,10 @@
 """The commands, given mlx-lm folders."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import mlx.core as mx
@@ -74,6 +77,41 @@ def test_a_tokenizer_folder_is_replaced_only_if_it_is_ours(run, model):
     Path("m.tokenizer/notes.txt").write_text("mine")
     assert "did not write" in run(*command).error
     assert Path("m.tokenizer/notes.txt").read_text() == "mine"
+
+
+def test_only_the_tokenizers_files_ship(run, model):
+    (model / "training_data.json").write_text("[]")
+    run("convert", model, "--context", 8, "-o", "m.mlpackage", "--no-verify")
+    shipped = {file.name for file in Path("m.tokenizer").iterdir()}
+    assert shipped == {"config.json", "mlxbridge.json", "tokenizer.json", "tokenizer_config.json"}
+
+
+def test_a_length_is_held_to_the_models_positions(run):
+    model = save_model(Path("short"), "llama", max_position_embeddings=16)
+    assert "positions for 16 tokens, not 17" in run("convert", model, "--seq-len", 17).error
+    assert "positions for 16 tokens, not 17" in run("convert", model, "--context", 17).error
+    run("convert", model, "--no-verify")
+    assert run("inspect", "short.mlpackage", "--json").json["metadata"]["mlxbridge.context"] == "16"
+
+
+def test_a_damaged_model_is_named(run, model):
+    os.truncate(model / "model.safetensors", 5000)
+    assert "mlx-lm cannot load" in run("convert", model).error
+
+
+def test_a_missing_model_is_one_line(tmp_path):
+    command = [sys.executable, "-m", "mlxbridge", "convert", "nobody/nothing"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.startswith("mlxbridge: error: nobody/nothing is not a folder")
+    assert done.stderr.count("\n") == 1
+
+
+def test_converting_does_not_import_transformers(model, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "mlxbridge", "convert", model, "--seq-len", "4"]
+    done = subprocess.run([*command, "--no-verify"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "transformers" not in done.stderr
 
 
 def test_a_models_code_runs_only_on_request(run, model):

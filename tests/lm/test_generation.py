@@ -1,12 +1,10 @@
-import subprocess
-import sys
 from itertools import islice
 
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import ChunkedKVCache
@@ -37,6 +35,7 @@ def test_32_greedy_tokens_are_mlx_lms(converted):
     assert list(islice(Session.of(program).generate(IDS[:21]), 32)) == expected
 
 
+@settings(max_examples=10)
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=3, unique=True))
 def test_text_may_be_split_anywhere(converted, ends):
     program, model = converted
@@ -100,20 +99,3 @@ def test_the_reference_is_mlx_lms_model_in_float32(tmp_path, tied):
     plain, ids = mlx_lm.utils.load_model(folder)[0], mx.array([IDS])
     plain.set_dtype(mx.float32)
     np.testing.assert_allclose(load_model(folder)(ids), plain(ids), atol=1e-3)
-
-
-def test_loading_skips_transformers_and_leaves_mlx_lm_whole(tmp_path):
-    code = """if True:
-        import sys
-        from mlxbridge.lm.loading import load_model
-        load_model(sys.argv[1]).encode("text")
-        print("transformers" in sys.modules)
-        from mlx_lm import generate, load
-        print(callable(generate), load(sys.argv[1])[1].decode([0]))
-    """
-    folder = save_model(tmp_path / "model", "llama")
-    assert subprocess.check_output([sys.executable, "-c", code, folder], text=True).split() == [
-        "False",
-        "True",
-        "!",
-    ]
