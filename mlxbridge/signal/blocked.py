@@ -13,6 +13,7 @@ from mlxbridge.signal.rows import matmul, without_faults
 from mlxbridge.signal.statespace import LARGEST, Powers, System, constant
 
 _CHUNK_BITS = 6
+_SHORT_SCAN = 256
 
 
 class Blocks(NamedTuple):
@@ -66,11 +67,24 @@ def run_blocks(
 
 
 def _first_states(blocks: Blocks, chunks: mx.array, state: mx.array) -> mx.array:
-    states, count = state[:, None], chunks.shape[1]
-    if count > 1:
-        states = mx.concatenate([states, matmul(chunks, blocks.input_to_state)[:, :-1]], axis=1)
-    for level in range((count - 1).bit_length()):
-        reach = 1 << level
-        carried = matmul(states[:, :-reach], blocks.across_chunks[level])
-        states = mx.concatenate([states[:, :reach], states[:, reach:] + carried], axis=1)
-    return states
+    if chunks.shape[1] == 1:
+        return state[:, None]
+    added = matmul(chunks, blocks.input_to_state)[:, :-1]
+    return _scan(mx.concatenate([state[:, None], added], axis=1), blocks.across_chunks)
+
+
+def _scan(states: mx.array, leaps: mx.array) -> mx.array:
+    """Add to each state all earlier ones, carried forward. `leaps` carry by 1, 2, 4, ... places."""
+    rows, count, order = states.shape
+    if count <= _SHORT_SCAN:
+        for level in range((count - 1).bit_length()):
+            reach = 1 << level
+            carried = matmul(states[:, :-reach], leaps[level])
+            states = mx.concatenate([states[:, :reach], states[:, reach:] + carried], axis=1)
+        return states
+    # Scanning pairs takes twice the steps, but keeps the work linear.
+    pairs = mx.pad(states, [(0, 0), (0, count % 2), (0, 0)]).reshape(rows, -1, 2 * order)
+    first, second = pairs[..., :order], pairs[..., order:]
+    second = _scan(second + matmul(first, leaps[0]), leaps[1:])
+    first = first + mx.pad(matmul(second[:, :-1], leaps[0]), [(0, 0), (1, 0), (0, 0)])
+    return mx.concatenate([first, second], axis=2).reshape(rows, -1, order)[:, :count]

@@ -7,10 +7,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import as_float
+from mlxbridge.msl import Target
+from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.precision import in_float32
 from mlxbridge.ops.tables import cached
 from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, library
 from mlxbridge.signal.extension import excerpt
+from mlxbridge.signal.frames import launch_overlap_add
+from mlxbridge.signal.rows import by_parts
 
 Axes = tuple[int, ...]
 
@@ -18,7 +22,7 @@ _MAX_CACHED_TAPS = 1 << 16  # anything longer is more likely a second signal tha
 
 
 def by_fft(x: mx.array, taps: Values, axes: Axes, in_blocks: bool) -> mx.array:
-    """Convolve along `axes` and broadcast along the others. NumPy taps have their spectrum cached."""
+    """Convolve along `axes`, where the result may run on past its end, and broadcast along the others."""
     form = partial(_in_blocks, axes=axes, split=axes if in_blocks else ())
     if isinstance(taps, np.ndarray) and taps.size <= _MAX_CACHED_TAPS:
         return in_float32("fft_convolve", partial(form, b=taps), x)
@@ -44,15 +48,23 @@ def _in_blocks(a: Values, b: Values, axes: Axes, split: Axes) -> mx.array:
     blocks, short = mx.unflatten(whole_steps, axis, (count, step)), library(short).expand_dims(short, axis)
     pieces = _in_blocks(blocks, short, tuple(i + (i >= axis) for i in axes), rest)
     pieces = mx.moveaxis(mx.moveaxis(pieces, axis, -1), axis, -1)
-    return mx.moveaxis(_overlap_add(pieces, step)[..., : length + overlap], -1, axis)
+    frames = pieces.reshape(-1, *pieces.shape[-2:])
+    joined = by_parts(lambda part: _JOIN(part, step=step, length=step + overlap)[0], frames)
+    return mx.moveaxis(joined.reshape(*pieces.shape[:-2], -1), -1, axis)
 
 
-def _overlap_add(pieces: mx.array, step: int) -> mx.array:
-    """`[..., count, step + overlap]` as one signal. The overlap is no longer than the step."""
-    overlap = pieces.shape[-1] - step
-    heads, tails = pieces[..., :step], pieces[..., step:]
-    joined = heads.at[..., 1:, :overlap].add(tails[..., :-1, :]).flatten(-2)
-    return mx.concatenate([joined, tails[..., -1, :]], axis=-1)
+def _join_portable(frames: mx.array, *, step: int, length: int) -> Arrays:
+    """Add up the first `length` samples of each of `frames` [rows, count, width], laid `step` apart."""
+    heads, tails = frames[..., :step], frames[..., step:length]
+    joined = heads.at[:, 1:, : length - step].add(tails[:, :-1]).flatten(1)
+    return (mx.concatenate([joined, tails[:, -1]], axis=1),)
+
+
+def _join_launch(target: Target, frames: mx.array, *, step: int, length: int) -> Arrays:
+    return (launch_overlap_add(target, frames, mx.ones(length), step, (frames.shape[1] - 1) * step + length),)
+
+
+_JOIN = Op("join_blocks", _join_portable, _join_launch, batched=(0,))
 
 
 @lru_cache(maxsize=1024)
@@ -69,9 +81,8 @@ def _step(length: int, overlap: int) -> int | None:
 def _whole(a: Values, b: Values, axes: Axes) -> mx.array:
     from scipy.fft import next_fast_len
 
-    full = {axis: a.shape[axis] + b.shape[axis] - 1 for axis in axes}
     # MLX's derivatives of an inverse real transform are wrong for odd sizes.
-    sizes = tuple(2 * next_fast_len(-(-size // 2), real=True) for size in full.values())
+    sizes = tuple(2 * next_fast_len((a.shape[axis] + b.shape[axis]) // 2, real=True) for axis in axes)
     real = not (holds_complex(a) or holds_complex(b))
     first, second = (
         _spectrum(x, sizes, axes, real)
@@ -79,8 +90,7 @@ def _whole(a: Values, b: Values, axes: Axes) -> mx.array:
         else _fixed(Frozen.of(x), sizes, axes, real)
         for x in (a, b)
     )
-    y = (mx.fft.irfftn if real else mx.fft.ifftn)(first * second, sizes, axes)
-    return y[tuple(slice(full.get(axis)) for axis in range(y.ndim))]
+    return (mx.fft.irfftn if real else mx.fft.ifftn)(first * second, sizes, axes)
 
 
 def _spectrum(x: mx.array, sizes: Axes, axes: Axes, real: bool) -> mx.array:

@@ -11,7 +11,7 @@ from mlxbridge.arrays import as_float
 from mlxbridge.msl import CannotLaunch, Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.ops.matmul import exact_matmul
-from mlxbridge.ops.tables import cached
+from mlxbridge.ops.tables import cached, integers
 from mlxbridge.signal.coefficients import Frozen, Values, holds_complex
 from mlxbridge.signal.extension import excerpt
 from mlxbridge.signal.frames import frame
@@ -139,11 +139,6 @@ def _windows(x: mx.array, starts: np.ndarray, width: int, hop: int, blocks: int)
     return mx.take(lines, mx.array(columns), axis=1).swapaxes(0, 1)
 
 
-@cached
-def _integers(*values: int) -> mx.array:
-    return mx.array(values, mx.int32)
-
-
 def _launch(
     target: Target, x: mx.array, taps: mx.array | None, *, fixed: Frozen | None, rate: Rate
 ) -> Arrays:
@@ -155,7 +150,7 @@ def _launch(
         raise CannotLaunch("the kernel counts blocks in 32 bits")
     outputs = _KERNEL(
         target,
-        [x, bank, band.firsts, _integers(rate.size, block, hop, _reach(taps, fixed, rate))],
+        [x, bank, band.firsts, integers(rate.size, block, hop, _reach(taps, fixed, rate))],
         [((x.shape[0], rate.size), mx.float32)],
         groups=(-(-lines // (held * lanes)) * bank.shape[0], 1, 1),
         threads=32,

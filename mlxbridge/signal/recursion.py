@@ -6,11 +6,12 @@ import numpy as np
 from mlxbridge.arrays import as_float
 from mlxbridge.msl import CannotLaunch, Target
 from mlxbridge.op import Arrays, Op, tracer
+from mlxbridge.ops.tables import cached
 from mlxbridge.signal.blocked import blocks_of, run_blocks
 from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, known, library
 from mlxbridge.signal.design import Design, design
 from mlxbridge.signal.rows import matmul
-from mlxbridge.signal.statespace import dense_form
+from mlxbridge.signal.statespace import Basis, dense_form
 
 # Past the first sensitivity a float32 state costs accuracy. Past the second it costs the result.
 _SENSITIVE, _HOPELESS = 64, 1 << 14
@@ -59,8 +60,7 @@ def _parts_as_rows(values: Values) -> Values:
 def _run_design(
     plan: Design, x: mx.array, zi: Values, levels: mx.array | None, reverse: bool, float64_state: bool
 ) -> Arrays:
-    basis = None if zi is None else plan.basis
-    state = None if basis is None else _change_basis(zi, basis.enter).astype(x.dtype)
+    state = None if zi is None else _enter(plan, zi).astype(x.dtype)
     finals, start = [], 0
     for i, stage in enumerate(plan.stages):
         end = start + len(stage.system.b)
@@ -70,31 +70,46 @@ def _run_design(
         x, final = stage(x, None if state is None else state[:, start:end], own, reverse)
         finals.append(final)
         start = end
-    if basis is None:
+    if zi is None:
         return (x,)
-    return x, _scipy_state(plan, mx.concatenate(finals, axis=1), basis.leave, float64_state)
+    return x, _leave(plan, mx.concatenate(finals, axis=1), float64_state)
 
 
-def _scipy_state(plan: Design, state: mx.array, leave: np.ndarray, float64_state: bool) -> mx.array:
+@cached
+def _basis(plan: Design, float64: bool) -> Basis:
+    assert plan.basis is not None
+    return Basis(
+        *(
+            mx.array(m, mx.float64) if float64 else as_float(m, "filter", allow_complex=True)
+            for m in plan.basis
+        )
+    )
+
+
+def _enter(plan: Design, zi: Values) -> mx.array:
+    """The stages' state. A float64 `zi` is rounded only afterwards."""
+    assert plan.basis is not None
+    if isinstance(zi, np.ndarray):
+        return as_float(zi @ plan.basis.enter, "zi", allow_complex=True)
+    if zi.dtype == mx.float64 and not holds_complex(plan.factors):
+        with mx.stream(mx.cpu):
+            return (zi @ _basis(plan, True).enter).astype(mx.float32)
+    return _change_basis(as_float(zi, "zi", allow_complex=True), _basis(plan, False).enter)
+
+
+def _leave(plan: Design, state: mx.array, float64_state: bool) -> mx.array:
     if float64_state and plan.sensitivity > _SENSITIVE:
         with mx.stream(mx.cpu):
-            return state.astype(mx.float64) @ mx.array(leave, mx.float64)
+            return state.astype(mx.float64) @ _basis(plan, True).leave
     if plan.sensitivity > _HOPELESS:
         raise ValueError(
             "this filter's poles are too close together for SciPy's state to be held in float32, as it must "
             "be for complex signals, MLX coefficients and Core ML; use sosfilt with NumPy coefficients"
         )
-    return _change_basis(state, leave)
+    return _change_basis(state, _basis(plan, False).leave)
 
 
-def _change_basis(state: Values, matrix: Values) -> mx.array:
-    """`state @ matrix`, rounded to float32 only afterwards if the state is more precise."""
-    if library(state, matrix) is np:
-        return as_float(state @ matrix, "zi", allow_complex=True)
-    if state.dtype == mx.float64 and not holds_complex(matrix):
-        with mx.stream(mx.cpu):
-            return (state @ mx.array(matrix, mx.float64)).astype(mx.float32)
-    state, matrix = (as_float(values, "zi", allow_complex=True) for values in (state, matrix))
+def _change_basis(state: mx.array, matrix: mx.array) -> mx.array:
     # The terms cancel, so they need every bit, which a GPU's matrix units do not give.
     return (state[:, :, None] * matrix).sum(axis=1) if len(matrix) <= 32 else matmul(state, matrix)
 

@@ -33,7 +33,13 @@ CASES = [
         "a filter per row", lambda s, a, b: s.fftconvolve(a, b, axes=1), noise((2, 50)), noise((2, 14)), **FFT
     ),
     both("image by FFT", lambda s, a, b: s.convolve(a, b, "valid"), noise((30, 31)), noise((20, 21)), **FFT),
-    both("blocks", lambda s, a, b: s.oaconvolve(a, b, "same", 0), noise((500, 2)), noise((9, 2)), **FFT),
+    both(
+        "blocks",
+        lambda s, a, b: s.oaconvolve(a, b, "same", 0),
+        noise((500, 2)),
+        noise((9, 2)),
+        ops=["join_blocks"],
+    ),
     both(
         "complex blocks on two axes",
         lambda s, a, b: s.oaconvolve(a, b, axes=(0, 2)),
