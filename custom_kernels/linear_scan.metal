@@ -1,7 +1,7 @@
 #include "pack.h"
 #include "linear_scan.h"
 // Scans the middle axis of b [outer, length, inner]; a may have size 1 in the first two. A group takes
-// `span` steps of its columns, RUN steps a thread at a time, starting from `initial` or from the `ends`
+// `span` steps of its columns, RUN steps a thread at a time, starting from `initial` (zero without INITIAL) or from the `ends`
 // of the span before. Groups: (ACROSS columns, counted through all of outer; span).
 //
 // SUMMARY: only reduce each span to one step, written to `extra` (a) and `h` (b).
@@ -21,11 +21,11 @@ const long stride = REVERSE ? -inner : inner, a_stride = a_shape[1] > 1 ? stride
 const size_t start = (size_t(row) * length + origin) * inner + column;
 const size_t own_span = (size_t(row) * spans + id.y) * inner + column;
 const auto factors = a + (size_t(a_shape[0] > 1 ? row : 0) * a_shape[1] + (a_shape[1] > 1 ? origin : 0)) * inner + column;
-const auto given = initial + size_t(row) * inner + column;
+const Pack<WIDTH> given = read_pack<WIDTH>(initial + size_t(row) * inner + column, INITIAL ? width : 0);
 
 // Everything so far, as one step from the start of the span.
 Step carry = Step::identity();
-if (id.y == 0 && !ADJOINT) carry.b = read_pack<WIDTH>(given, width);
+if (id.y == 0 && !ADJOINT) carry.b = given;
 if (id.y > 0 && !SUMMARY) carry.b = read_pack<WIDTH>(ends + own_span - inner, width);
 
 for (int done = 0; done < count; done += THREADS / ACROSS * RUN) {
@@ -58,8 +58,8 @@ for (int done = 0; done < count; done += THREADS / ACROSS * RUN) {
       state = steps[i].apply(state);
       write_pack(h + start + t * stride, state, width);
       if (ADJOINT) {
-        const Pack<WIDTH> previous = begin + t + 1 < length ? read_pack<WIDTH>(states + start + (t + 1) * stride, width)
-                                                            : read_pack<WIDTH>(given, width);
+        Pack<WIDTH> previous = given;
+        if (begin + t + 1 < length) previous = read_pack<WIDTH>(states + start + (t + 1) * stride, width);
         write_pack(extra + start + t * stride, times<COMPLEX>(state, conjugate<COMPLEX>(previous)), width);
       }
     }

@@ -10,6 +10,12 @@ inline int chunks_in(int length) {
   return (length + CHUNK - 1) / CHUNK;
 }
 
+// One head's state as [N, P], whichever way round the caller stores it.
+template <bool SWAPPED, typename Pointer>
+View<Pointer, !SWAPPED> stored(Pointer state, int size, int width) {
+  return {state, SWAPPED ? 1 : width, SWAPPED ? size : 1, size, width};
+}
+
 template <bool REVERSE>
 struct Chunk {
   size_t origin;  // the token at position 0, counted over the whole batch

@@ -8,6 +8,8 @@ from mlxbridge.msl import Target
 Output = tuple[tuple[int, ...], mx.Dtype]
 
 THREADS = 128
+# With fewer groups than this, a large GPU is part idle.
+ENOUGH_GROUPS = 256
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -10,15 +10,13 @@ from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.sums import long_sum
-from mlxbridge.ssm.geometry import Output, ceil_div
+from mlxbridge.ssm.geometry import ENOUGH_GROUPS, Output, ceil_div
 
 _KERNEL = Kernel(
     "linear_scan", inputs=("a", "b", "initial", "ends", "states", "span"), outputs=("h", "extra")
 )
 
 _THREADS = 256
-# With fewer groups than this, a large GPU is part idle.
-_ENOUGH_GROUPS = 256
 # Tiles that a group gets through in the time that two more launches take.
 _LONG_WALK = 32
 _LARGEST = 3e38
@@ -38,30 +36,38 @@ def linear_scan(
         h, in b's dtype, or complex64 if any argument is complex. The state is float32 throughout.
     """
     a, b = as_float(a, "a", allow_complex=True), as_float(b, "b", allow_complex=True)
-    initial = as_float(0.0 if initial is None else initial, "initial", allow_complex=True)
-    shape = tuple(mx.broadcast_shapes(a.shape, b.shape))
+    shape = b.shape if a.shape == b.shape else tuple(mx.broadcast_shapes(a.shape, b.shape))
     axis = normalize_axis_index(axis, len(shape))
     before, after = shape[:axis], shape[axis + 1 :]
-    try:
-        initial = mx.broadcast_to(initial, before + after)
-    except ValueError:
-        raise ValueError(f"initial must broadcast to shape {before + after}; got {initial.shape}") from None
-    if mx.complex64 in (a.dtype, b.dtype, initial.dtype):
+    outer, inner = math.prod(before), math.prod(after)
+    if initial is not None:
+        initial = _broadcast_initial(initial, before + after).reshape(outer, inner)
+    if any(x is not None and x.dtype == mx.complex64 for x in (a, b, initial)):
         a, b = a.astype(mx.complex64), b.astype(mx.complex64)
-    if 0 in shape:
-        return mx.broadcast_to(b, shape)
-
-    # A factor that is the same for the whole batch, or at every step, is not copied out.
-    a = a.reshape((1,) * (len(shape) - a.ndim) + a.shape)
-    a_before = before if math.prod(a.shape[:axis]) > 1 else a.shape[:axis]
-    inner = math.prod(after)
+    if b.shape != shape:
+        b = mx.broadcast_to(b, shape)
+    if not b.size:
+        return b
+    if a.shape != shape:
+        # A factor that is the same for the whole batch, or at every step, is not copied out.
+        a = a.reshape((1,) * (len(shape) - a.ndim) + a.shape)
+        a_before = before if math.prod(a.shape[:axis]) > 1 else a.shape[:axis]
+        a = mx.broadcast_to(a, (*a_before, a.shape[axis], *after))
     (h,) = LINEAR_SCAN(
-        mx.broadcast_to(a, (*a_before, a.shape[axis], *after)).reshape(-1, a.shape[axis], inner),
-        mx.broadcast_to(b, shape).reshape(-1, shape[axis], inner),
-        initial.reshape(-1, inner).astype(_state_dtype(b)),
+        a.reshape(-1, a.shape[axis], inner),
+        b.reshape(outer, -1, inner),
+        None if initial is None else initial.astype(_state_dtype(b)),
         reverse=bool(reverse),
     )
     return h.reshape(shape)
+
+
+def _broadcast_initial(initial: ArrayLike, shape: tuple[int, ...]) -> mx.array:
+    initial = as_float(initial, "initial", allow_complex=True)
+    try:
+        return mx.broadcast_to(initial, shape)
+    except ValueError:
+        raise ValueError(f"initial must broadcast to shape {shape}; got {initial.shape}") from None
 
 
 def _state_dtype(b: mx.array) -> mx.Dtype:
@@ -91,8 +97,10 @@ def _bounded(product: mx.array) -> mx.array:
     return product if product.dtype == mx.complex64 else mx.clip(product, -_LARGEST, _LARGEST)
 
 
-def _portable(a: mx.array, b: mx.array, initial: mx.array, *, reverse: bool) -> Arrays:
+def _portable(a: mx.array, b: mx.array, initial: mx.array | None, *, reverse: bool) -> Arrays:
     order = slice(None, None, -1 if reverse else 1)
+    if initial is None:
+        initial = mx.zeros((1, 1), _state_dtype(b))
     factors = mx.broadcast_to(a.astype(initial.dtype), (a.shape[0], *b.shape[1:]))
     h = scan_in_pairs(factors[:, order], b.astype(initial.dtype)[:, order], initial)
     return (h[:, order].astype(b.dtype),)
@@ -102,22 +110,22 @@ def run_kernel(
     target: Target,
     a: mx.array,
     b: mx.array,
-    initial: mx.array,
+    initial: mx.array | None = None,
     *,
     reverse: bool,
     states: mx.array | None = None,
 ) -> Arrays:
     """The scan of b [outer, L, inner]. Given the forward `states`, the adjoint scan and a's gradient."""
     is_complex, adjoint = b.dtype == mx.complex64, states is not None
-    operands = [a, b, initial, b if states is None else states]
+    flags = {"COMPLEX": is_complex, "REVERSE": reverse, "ADJOINT": adjoint, "INITIAL": initial is not None}
+    # b stands in for whatever the kernel will not read.
+    operands = [b if x is None else x for x in (a, b, initial, states)]
     a, b, initial, states = (x.view(mx.float32) if is_complex else x for x in operands)
     outer, length, inner = b.shape
-    width, across, run = _layout(target, *b.shape, parts=2 if is_complex else 1)
+    width, across, run = _layout(target, outer, length, inner, parts=2 if is_complex else 1)
     blocks = ceil_div(outer * ceil_div(inner, width), across)
     span = length if target == "cpu" else _span(length, _THREADS // across * run, blocks)
     spans = ceil_div(length, span)
-    template = {"WIDTH": width, "ACROSS": across, "RUN": run, "COMPLEX": is_complex}
-    template |= {"REVERSE": reverse, "ADJOINT": adjoint}
 
     def launch(ends: mx.array, outputs: Sequence[Output], summary: bool) -> Arrays:
         found = _KERNEL(
@@ -126,14 +134,14 @@ def run_kernel(
             outputs,
             groups=(blocks, spans, 1),
             threads=_THREADS,
-            template={**template, "SUMMARY": summary},
+            template={"WIDTH": width, "ACROSS": across, "RUN": run, "SUMMARY": summary, **flags},
         )
         return tuple(x.view(mx.complex64) if is_complex else x for x in found)
 
-    ends = initial
+    ends = b
     if spans > 1:
-        added, kept = launch(initial, [((outer, spans, inner), mx.float32)] * 2, summary=True)
-        ends = run_kernel(target, kept, added, mx.zeros_like(operands[2]), reverse=False)[0].view(mx.float32)
+        added, kept = launch(b, [((outer, spans, inner), mx.float32)] * 2, summary=True)
+        ends = run_kernel(target, kept, added, reverse=False)[0].view(mx.float32)
     extra = (b.shape, a.dtype) if adjoint else ((2,), mx.float32)
     return launch(ends, [(b.shape, b.dtype), extra], summary=False)[: 1 + adjoint]
 
@@ -146,14 +154,14 @@ def _layout(target: Target, outer: int, length: int, inner: int, parts: int) -> 
     # Where memory runs along time, long runs would scatter the writes of neighbouring threads.
     if inner < 8 or columns < 8:
         return parts, 1 if length > 256 or columns < 8 else 8 if length > 16 else 32, 2
-    return parts, 32 if length <= 128 or columns >= 32 * _ENOUGH_GROUPS else 8, 8
+    return parts, 32 if length <= 128 or columns >= 32 * ENOUGH_GROUPS else 8, 8
 
 
 def _span(length: int, tile: int, blocks: int) -> int:
     """Steps per group. Cutting time up costs a second pass, so it is kept for long walks by few groups."""
-    if length <= _LONG_WALK * tile or 2 * blocks > _ENOUGH_GROUPS:
+    if length <= _LONG_WALK * tile or 2 * blocks > ENOUGH_GROUPS:
         return length
-    return tile * ceil_div(length, tile * (4 * _ENOUGH_GROUPS // blocks))
+    return tile * ceil_div(length, tile * (4 * ENOUGH_GROUPS // blocks))
 
 
 def _backward(
@@ -163,9 +171,9 @@ def _backward(
     db, da = run_kernel(target, a, cotangents[0], initial, reverse=not reverse, states=outputs[0])
     shared = [axis for axis in (0, 1) if a.shape[axis] < da.shape[axis]]
     for axis in shared:
-        da = mx.expand_dims(long_sum(da.astype(initial.dtype), axis), axis)
+        da = mx.expand_dims(long_sum(da.astype(_state_dtype(db)), axis), axis)
     first = -1 if reverse else 0
-    return da, db, mx.conj(a[:, first].astype(initial.dtype)) * db[:, first]
+    return da, db, mx.conj(a[:, first].astype(_state_dtype(db))) * db[:, first]
 
 
 LINEAR_SCAN = Op("linear_scan", _portable, run_kernel, _backward, float32=True, replay=True)

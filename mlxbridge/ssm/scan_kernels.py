@@ -8,10 +8,11 @@ import mlx.core as mx
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays
 from mlxbridge.ops.sums import long_sum
-from mlxbridge.ssm.geometry import THREADS, Output, ceil_div
+from mlxbridge.ssm.geometry import ENOUGH_GROUPS, THREADS, Output, ceil_div
 
 _SCORES = Kernel("ssm_scores", inputs=("b", "c"), outputs=("scores",))
 _STATES = Kernel("ssm_states", inputs=("keys", "values", "dt", "a", "initial"), outputs=("starts", "last"))
+_CARRY = Kernel("ssm_carry", inputs=("added", "kept", "initial"), outputs=("starts", "last"))
 _OUTPUTS = Kernel(
     "ssm_outputs",
     inputs=("queries", "values", "scores", "starts", "dt", "a", "d", "partner"),
@@ -29,6 +30,8 @@ _CHUNK = 128
 _TILE = 64
 _TRIANGLE = 3
 _TEAM_HEADS = 8
+# Chunks that a group gets through in the time that one more launch takes.
+_SHORT_WALK = 3
 _UNUSED = ((1,), mx.float32)
 
 
@@ -119,15 +122,21 @@ class _Launcher:
 
     def states(self, keys: mx.array, values: mx.array, initial: mx.array, *, reverse: bool) -> Arrays:
         """The state entering each chunk, and the one leaving the last."""
-        starts = (self.batch, self.chunks, self.heads, self.size, self.width)
-        return self._launch(
-            _STATES,
-            [keys, values, self.dt, self.a, initial],
-            [(starts, mx.float32), (initial.shape, mx.float32)],
-            (ceil_div(self.size, _TILE) * ceil_div(self.width, _TILE), self.heads),
-            REVERSE=reverse,
-            SWAPPED=self.swapped,
+        starts = ((self.batch, self.chunks, self.heads, self.size, self.width), mx.float32)
+        last, flags = (initial.shape, mx.float32), {"REVERSE": reverse, "SWAPPED": self.swapped}
+        inputs = [keys, values, self.dt, self.a, initial]
+        tiles = ceil_div(self.size, _TILE) * ceil_div(self.width, _TILE)
+        few = self.target != "cpu" and tiles * self.heads * self.batch < ENOUGH_GROUPS
+        if not few or self.chunks <= _SHORT_WALK:
+            return self._launch(
+                _STATES, inputs, [starts, last], (tiles, self.heads, self.batch), APART=False, **flags
+            )
+        outputs = [starts, ((self.batch, self.chunks, self.heads), mx.float32)]
+        apart = self._launch(
+            _STATES, inputs, outputs, (tiles, self.heads, self.batch * self.chunks), APART=True, **flags
         )
+        groups = (ceil_div(self.size * self.width, THREADS), self.heads, self.batch)
+        return self._launch(_CARRY, [*apart, initial], [starts, last], groups, **flags)
 
     def outputs(
         self,
@@ -157,7 +166,7 @@ class _Launcher:
                 (values.shape, values.dtype) if reverse or not dotted else _UNUSED,
                 ((*self.dt.shape, tiles, 3), mx.float32) if dotted else _UNUSED,
             ],
-            (self.heads * tiles, ceil_div(self.length, _TILE)),
+            (self.heads * tiles, ceil_div(self.length, _TILE), self.batch),
             REVERSE=reverse,
             DOTS=dotted,
         )
@@ -169,21 +178,23 @@ class _Launcher:
             _QUERIES_GRAD,
             [keys, partner, dscores, starts, self.dt, self.a],
             [((self.batch, self.length, self.groups, self.teams // self.groups, self.size), mx.float32)],
-            (self.teams * ceil_div(self.size, _TILE), ceil_div(self.length, _TILE)),
+            (self.teams * ceil_div(self.size, _TILE), ceil_div(self.length, _TILE), self.batch),
             REVERSE=reverse,
         )
         return shares.sum(3)
 
-    def _triangles(self, kernel: Kernel, inputs: list[mx.array | int], count: int) -> mx.array:
+    def _triangles(self, kernel: Kernel, inputs: Sequence[mx.array | int], count: int) -> mx.array:
         shape = (self.batch, self.chunks, count, _CHUNK, _CHUNK)
-        return self._launch(kernel, inputs, [(shape, mx.float32)], (count * _TRIANGLE, self.chunks))[0]
+        return self._launch(
+            kernel, inputs, [(shape, mx.float32)], (count * _TRIANGLE, self.chunks, self.batch)
+        )[0]
 
     def _launch(
         self,
         kernel: Kernel,
-        inputs: list[mx.array | int],
+        inputs: Sequence[mx.array | int],
         outputs: Sequence[Output],
-        groups: tuple[int, int],
+        groups: tuple[int, int, int],
         **flags: bool,
     ) -> Arrays:
         sizes = {"H": self.heads, "P": self.width, "G": self.groups, "N": self.size}
@@ -192,9 +203,8 @@ class _Launcher:
                 self.target,
                 inputs,
                 outputs,
-                groups=(*groups, self.batch),
-                # The states are carried by few groups, each of which should then be quick.
-                threads=2 * THREADS if kernel is _STATES else THREADS,
+                groups=groups,
+                threads=THREADS,
                 template=flags,
                 sizes=sizes,
             )

@@ -127,7 +127,7 @@ def _chunk_ends(
     kept, added = _launch(
         _SUMMARY, target, [inputs, dt, mixers, initial, a], outputs, a.shape[1], steps, REVERSE=reverse
     )
-    return linear.run_kernel(target, kept, added, mx.zeros((batch, a.size)), reverse=reverse)[0]
+    return linear.run_kernel(target, kept, added, reverse=reverse)[0]
 
 
 def _forward(target: Target, *operands: mx.array) -> Arrays:

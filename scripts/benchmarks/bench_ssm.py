@@ -65,14 +65,18 @@ def update_error(inputs, outputs):
     )
 
 
-def gradients(function):
-    """The forward and backward pass of `function`, for every argument."""
+def training(function, inputs):
+    """A call of the forward and backward pass of `function`, which gives every gradient and then y."""
 
-    def loss(inputs):
-        y = function(*inputs)
-        return mx.square(y[0] if isinstance(y, tuple) else y).sum()
+    def output(*arrays):
+        y = function(*arrays)
+        return y[0] if isinstance(y, tuple) else y
 
-    return lambda *inputs: mx.value_and_grad(loss)(list(inputs))[1]
+    def call():
+        outputs, gradients = mx.vjp(output, list(inputs), [inputs[0]])
+        return gradients + outputs
+
+    return call
 
 
 def speeds(ours, peer, timer=latency):
@@ -81,7 +85,9 @@ def speeds(ours, peer, timer=latency):
 
 
 def update_row(work, inputs, target, train=False, timer=latency):
-    ours, peer = (partial(gradients(f) if train else f, *inputs) for f in (ssm.ssm_update, lm_ssm.ssm_update))
+    ours, peer = (
+        training(f, inputs) if train else partial(f, *inputs) for f in (ssm.ssm_update, lm_ssm.ssm_update)
+    )
     error = update_error(inputs, ssm.ssm_update(*inputs))
     for result, expected in zip(ours(), peer(), strict=True):
         checked_error(result, expected, PEER_LIMIT)
@@ -104,7 +110,7 @@ def update_rows():
     for batch, target in ((1, "10×"), (64, "4×")):
         inputs = update_inputs(batch, 1, 80)
         yield update_row(f"decode step, B {batch}, H 80", inputs, target)
-        yield update_row("the same, 20 calls queued", inputs, target, timer=throughput)
+        yield update_row("the same, in a stream of calls", inputs, target, timer=throughput)
 
 
 def shape_rows():
@@ -164,9 +170,9 @@ def kernel_row(work, ours, peer, target, timer=latency):
 
 
 def scan_rows(work, ours, our_inputs, peer, peer_inputs):
-    """Forward alone, then with every gradient. Both sides take x first."""
+    """Forward alone, then with every gradient. The first input of both sides is the same, and shaped as y."""
     yield kernel_row(work, partial(ours, *our_inputs), lambda: [peer(*peer_inputs)], "2×")
-    ours, peer = partial(gradients(ours), *our_inputs), partial(gradients(peer), *peer_inputs)
+    ours, peer = training(ours, our_inputs), training(peer, peer_inputs)
     yield kernel_row("the same, forward and backward", ours, peer, "2×")
 
 
@@ -177,7 +183,7 @@ def kernel_rows():
     for batch in (1, 64):
         inputs = (*update_inputs(batch, 1, 80), (0.001, 100.0))
         ours, peer = partial(ssm.ssm_update, *inputs), partial(lm_ssm.ssm_update_kernel, *inputs)
-        yield kernel_row(f"mlx-lm's step, B {batch}, H 80, queued", ours, peer, "1×", throughput)
+        yield kernel_row(f"mlx-lm's step, B {batch}, H 80, in a stream", ours, peer, "1×", throughput)
 
     for batch in (1, 4):
         x, a_log, b, c, _, dt, dt_bias, _ = update_inputs(batch, 2048, 24)

@@ -51,10 +51,10 @@ def conv(name, *sizes, activation="silu", **more):
 
 CASES = [
     scan("three chunks, masked", (2,), 263, 4, 5, 2, 7, mask=True, paths=UNEMULATED),
-    scan("several tiles", (), 9, 1, 67, None, 65),
+    scan("several tiles", (), 130, 1, 67, None, 65),
     scan("one value", (1,), 1, 1, 1, 1, 1, dtype=F16),
     scan("two teams of heads", (1, 1), 7, 9, 8, 1, 8, dtype=BF16),
-    case("ssm_update", "prefill", reference.update_inputs(1, 200, 2, 5, 2, 7), op="ssm_scan"),
+    case("ssm_update", "prefill", reference.update_inputs(1, 390, 1, 5, 1, 7), op="ssm_scan"),
     case("ssm_update", "decode", reference.update_inputs(2, 1, 4, 5, 2, 7), op="ssm_step"),
     selective("three chunks, masked", (2,), 70, 37, 5, mask=True),
     selective("one value", (), 1, 1, 1),
@@ -64,6 +64,7 @@ CASES = [
     linear("time last, reverse", (3, 2100), (3, 2100), -1, reverse=True),
     linear("complex, constant factor", (5,), (2, 63, 5), 1, turning=True),
     linear("short rows", (37, 1), (37, 63), 1),
+    case("linear_scan", "from zero", reference.normal((2, 7), (2, 7))),
     linear("one value", (1,), (1,), 0, dtype=F16),
     linear("bfloat16", (7, 1), (7, 8), 0, dtype=BF16),
     conv("awkward", (2,), 37, 131, 4),
@@ -80,7 +81,7 @@ def test_parity(case, path, generic_builds):
 # The training example covers the Mamba-2 scan's specialised builds on the CPU.
 @parity(
     [
-        scan("usual sizes", (1,), 300, 3, 64, 1, 128, paths=["cuda", "metal"]),
+        scan("usual sizes", (2,), 1200, 2, 64, 1, 128, paths=["cuda", "metal"]),
         selective("usual sizes", (1,), 70, 256, 16, paths=["cpu", "cuda", "metal"]),
     ]
 )
