@@ -9,6 +9,7 @@
 // If `summaries` is [rows, spans - 1, ORDER], it holds the state that each span would leave from rest.
 // Otherwise a row is one span.
 constexpr int ORDER = 2 * SECTIONS, HELD = SIDE / LANES;
+// A row of `sections`: coefficients, a chunk's response to each state, then powers of the state matrix.
 constexpr int RESPONSES = 8, POWERS = RESPONSES + 2 * SIDE, COLUMNS = POWERS + 3 * (SIDE + 1) + 1;
 
 const int lane = thread_index_in_simdgroup;
@@ -50,7 +51,8 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
   const auto source = x + origin;
   if (count == TILE) {
     GPU_UNROLL for (int c = 0; c < SIDE; ++c)
-      for (int k = 0; k < HELD; ++k) stage[c][lane + k] = (source + STEP * lane)[STEP * (c * SIDE + k)] - level_in;
+      for (int k = 0; k < HELD; ++k)
+        stage[c][lane + k] = (source + STEP * lane)[STEP * (c * SIDE + k)] - level_in;
   } else {
     GPU_UNROLL for (int c = 0; c < SIDE; ++c)
       for (int k = lane; k < lane + HELD; ++k)
@@ -134,7 +136,8 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
   const auto result = y + origin;
   if (count == TILE) {
     GPU_UNROLL for (int c = 0; c < SIDE; ++c)
-      for (int k = 0; k < HELD; ++k) (result + STEP * lane)[STEP * (c * SIDE + k)] = stage[c][lane + k] + level_out;
+      for (int k = 0; k < HELD; ++k)
+        (result + STEP * lane)[STEP * (c * SIDE + k)] = stage[c][lane + k] + level_out;
   } else {
     for (int i = lane; i < count; i += LANES) result[STEP * i] = stage[i / SIDE][i % SIDE] + level_out;
   }

@@ -14,7 +14,8 @@ const int span = threadgroup_position_in_grid.x;
 const int tiles_per_span = (length - 1) / TILE / (summarised + 1) + 1;
 
 threadgroup float4 table[SECTIONS][SIDE / 2];
-for (int i = lane; i < SECTIONS * SIDE / 2; i += LANES) table[i / (SIDE / 2)][i % (SIDE / 2)] = load4(weights + 4 * i);
+for (int i = lane; i < SECTIONS * SIDE / 2; i += LANES)
+  table[i / (SIDE / 2)][i % (SIDE / 2)] = load4(weights + 4 * i);
 
 float sums[ORDER][HELD];
 UNROLL for (int i = 0; i < ORDER; ++i)

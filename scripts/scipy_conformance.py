@@ -63,6 +63,7 @@ class Substitution:
         self.sample = sample
         self.functions = {name: self._adapted(name) for name in NAMES}
         self.called, self.input_peak = False, 0.0
+        self.spared: str | None = None
         self.passed: list[str] = []
         self.failed: list[str] = []
 
@@ -71,6 +72,8 @@ class Substitution:
 
         @wraps(theirs)
         def call(*args: Any, **kwargs: Any) -> Any:
+            if name == self.spared:
+                return theirs(*args, **kwargs)
             self.called = True
             result = ours(*args, **kwargs)
             self.input_peak = max((_peak(x) for x in args if isinstance(x, np.ndarray | list)), default=0)
@@ -119,8 +122,10 @@ class Substitution:
         # The tests of `convolve2d` need gigabytes, and call nothing of ours.
         items[:] = [item for item in items if "TestConvolve2d" not in item.nodeid][:: self.sample]
 
-    def pytest_runtest_setup(self) -> None:
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self.called = False
+        # This test's reference is an optimiser around `lfilter`, which should stay SciPy's.
+        self.spared = "lfilter" if item.name.startswith("test_filtfilt_gust") else None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call" and self.called and not report.skipped:

@@ -1,15 +1,13 @@
 """Full convolution through MLX's FFT, whole or by overlap-add."""
 
 import math
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import mlx.core as mx
-import numpy as np
 
 from mlxbridge.arrays import as_float
 from mlxbridge.msl import Target
 from mlxbridge.op import Arrays, Op
-from mlxbridge.ops.precision import in_float32
 from mlxbridge.ops.tables import cached
 from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, library
 from mlxbridge.signal.extension import excerpt
@@ -23,10 +21,8 @@ _MAX_CACHED_TAPS = 1 << 16  # anything longer is more likely a second signal tha
 
 def by_fft(x: mx.array, taps: Values, axes: Axes, in_blocks: bool) -> mx.array:
     """Convolve along `axes`, where the result may run on past its end, and broadcast along the others."""
-    form = partial(_in_blocks, axes=axes, split=axes if in_blocks else ())
-    if isinstance(taps, np.ndarray) and taps.size <= _MAX_CACHED_TAPS:
-        return in_float32("fft_convolve", partial(form, b=taps), x)
-    return in_float32("fft_convolve", form, x, _as_mlx(taps))
+    taps = _as_mlx(taps) if taps.size > _MAX_CACHED_TAPS else taps
+    return _in_blocks(x, taps, axes, axes if in_blocks else ())
 
 
 def _as_mlx(x: Values) -> mx.array:

@@ -10,7 +10,7 @@ from parity import assert_close, parity, wide
 from mlxbridge import signal
 
 DIRECT = {"ops": ["polyphase"]}
-FFT = {"ops": ["fft_convolve"], "paths": ("portable", "coreml")}
+FFT = {"paths": ("portable", "coreml")}
 
 CASES = [
     both("short first", lambda s, a, b: s.convolve(a, b, "same"), noise(6), noise(41), **DIRECT),
