@@ -5,7 +5,6 @@ Usage: bench_ssm.py [update] [models] [kernels] [shapes]; by default, all four.
 
 import sys
 from functools import partial
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -15,9 +14,7 @@ from mlx_lm.models import ssm as lm_ssm
 
 import mlxbridge
 from mlxbridge import ssm
-
-sys.path.append(str(Path(__file__).parents[2] / "tests" / "ssm"))
-import reference
+from mlxbridge.reference import ssm as reference
 
 LIMIT = 5e-5
 # mlx-lm's float32 products run as TF32 on CUDA.

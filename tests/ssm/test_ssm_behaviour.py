@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-import ssm.reference as reference
+import ssm.samples as samples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from parity import assert_close, on_path, wide
@@ -11,6 +11,7 @@ from parity import assert_close, on_path, wide
 import mlxbridge
 from mlxbridge import ssm
 from mlxbridge.op import recording
+from mlxbridge.reference import ssm as reference
 
 pytestmark = pytest.mark.usefixtures("generic_builds")
 
@@ -92,17 +93,17 @@ def test_left_and_right_padding_leave_the_state_alone(path, function, padding):
 
 @everywhere
 def test_lengths_end_each_sequence(path):
-    inputs, lengths = reference.update_inputs(4, 9, 4, 5, 2, 7), np.array([9, 4, 0, -3])
+    inputs, lengths = samples.update_inputs(4, 9, 4, 5, 2, 7), np.array([9, 4, 0, -3])
     limit = (0, np.inf)
-    expected = reference.ssm_update(*inputs, limit, mask=np.arange(9) < lengths[:, None])
+    expected = reference.ssm_update(*inputs, limit, lengths=lengths)
     with on_path(path):
         assert_all_close(ssm.ssm_update(*inputs, limit, lengths=lengths), expected)
 
 
 @everywhere
 def test_small_steps_after_large_ones_keep_their_digits(path):
-    x, _, b, c, _, state = reference.scan_inputs((2,), 263, 4, 5, 2, 7)
-    a, dt = np.array([-1, -80, -1e3, -1e30]), np.where(reference.random_mask(2, 263, 4), 1e-3, 3.0)
+    x, _, b, c, _, state = samples.scan_inputs((2,), 263, 4, 5, 2, 7)
+    a, dt = np.array([-1, -80, -1e3, -1e30]), np.where(samples.random_mask(2, 263, 4), 1e-3, 3.0)
     inputs = to_mlx((x / dt[..., None], a, b, c, dt, state))
     with on_path(path):
         assert_all_close(ssm.ssm_scan(*inputs), reference.ssm_scan(*map(wide, inputs)))
@@ -110,7 +111,7 @@ def test_small_steps_after_large_ones_keep_their_digits(path):
 
 @everywhere
 def test_gradient_of_a_fast_decay_is_not_lost_in_rounding(path):
-    x, _, b, c, dt, state = reference.scan_inputs((2,), 263, 4, 5, 2, 7)
+    x, _, b, c, dt, state = samples.scan_inputs((2,), 263, 4, 5, 2, 7)
     a, dt = np.full(4, -12.0), 1 + dt / 10
 
     def loss(scan, x, a, *rest):
@@ -133,7 +134,7 @@ def test_gradient_of_a_fast_decay_is_not_lost_in_rounding(path):
 @pytest.mark.parametrize("path", [*NATIVE, "emulator"])
 @pytest.mark.parametrize(("shape", "reverse"), [(20_011, True), ((8300, 8), False)])
 def test_a_long_linear_scan_and_its_gradient(path, shape, reverse):
-    a, b, weights = reference.normal(*[shape] * 3)
+    a, b, weights = samples.normal(*[shape] * 3)
     a = 1 - np.abs(a) / 1000
     a32, b32, weights32 = to_mlx((a, b, weights))
     h = reference.linear_scan(wide(a32), b, 3.0, 0, reverse)
@@ -153,10 +154,10 @@ def test_linear_scan_is_finite_until_its_state_is_not(path):
 
 # Each function, its inputs for a length, the positions of those that have a time axis, and of its state.
 RECURRENCES = {
-    "ssm_scan": (lambda n: reference.scan_inputs((2,), n, 4, 5, 2, 7), (0, 2, 3, 4)),
-    "ssm_update": (lambda n: reference.update_inputs(2, n, 4, 5, 2, 7), (0, 2, 3, 5)),
-    "selective_scan": (lambda n: reference.selective_inputs((2,), n, 37, 5), (0, 1, 3, 4)),
-    "causal_conv1d": (lambda n: reference.conv_inputs((2,), n, 19, 4), (0,)),
+    "ssm_scan": (lambda n: samples.scan_inputs((2,), n, 4, 5, 2, 7), (0, 2, 3, 4)),
+    "ssm_update": (lambda n: samples.update_inputs(2, n, 4, 5, 2, 7), (0, 2, 3, 5)),
+    "selective_scan": (lambda n: samples.selective_inputs((2,), n, 37, 5), (0, 1, 3, 4)),
+    "causal_conv1d": (lambda n: samples.conv_inputs((2,), n, 19, 4), (0,)),
 }
 each_recurrence = pytest.mark.parametrize("function", RECURRENCES)
 
@@ -185,7 +186,7 @@ def test_a_split_anywhere_gives_the_same_result(function, pieces):
     reverse=st.booleans(),
 )
 def test_linear_scan_broadcasts_its_factor(shape, shared, axis, reverse):
-    a, b = reference.normal([1 if i in shared else size for i, size in enumerate(shape)], shape)
+    a, b = samples.normal([1 if i in shared else size for i, size in enumerate(shape)], shape)
     arguments = np.tanh(a), b, 0.5, axis, reverse
     assert_close(ssm.linear_scan(*arguments), reference.linear_scan(*arguments), 1e-5)
 
@@ -211,7 +212,7 @@ def test_the_state_is_zero_by_default(function):
 
 @pytest.mark.parametrize("length", [1, 9])
 def test_ssm_update_takes_one_group_without_its_axis(length):
-    x, a_log, b, c, *rest = reference.update_inputs(2, length, 4, 5, 1, 7)
+    x, a_log, b, c, *rest = samples.update_inputs(2, length, 4, 5, 1, 7)
     assert_all_close(
         ssm.ssm_update(x, a_log, b[:, :, 0], c[:, :, 0], *rest), reference.ssm_update(x, a_log, b, c, *rest)
     )
@@ -219,15 +220,15 @@ def test_ssm_update_takes_one_group_without_its_axis(length):
 
 @pytest.mark.parametrize("taps", [1, 17])
 def test_convolutions_outside_the_kernels_range(taps):
-    inputs = reference.conv_inputs((2,), 9, 3, taps)
+    inputs = samples.conv_inputs((2,), 9, 3, taps)
     assert_all_close(ssm.causal_conv1d(*inputs), reference.causal_conv1d(*inputs))
 
 
 @pytest.mark.parametrize(
     ("function", "inputs", "states"),
     [
-        ("ssm_scan", lambda: reference.scan_inputs((1,), 1024, 2, 64, 1, 128), 1024 * 2 * 64 * 128),
-        ("selective_scan", lambda: reference.selective_inputs((1,), 1024, 64, 128), 1024 * 64 * 128),
+        ("ssm_scan", lambda: samples.scan_inputs((1,), 1024, 2, 64, 1, 128), 1024 * 2 * 64 * 128),
+        ("selective_scan", lambda: samples.selective_inputs((1,), 1024, 64, 128), 1024 * 64 * 128),
     ],
 )
 def test_the_gradient_stores_no_state_per_token(function, inputs, states):
@@ -245,7 +246,7 @@ def test_the_gradient_stores_no_state_per_token(function, inputs, states):
 def test_converted_graphs_do_not_grow_per_token(function):
     def nodes(length):
         inputs = (
-            RECURRENCES[function][0](length) if function in RECURRENCES else reference.normal(length, length)
+            RECURRENCES[function][0](length) if function in RECURRENCES else samples.normal(length, length)
         )
         (segment,) = mlxbridge.convert(getattr(ssm, function), *to_mlx(inputs), verify=False).plan.segments
         assert segment.backend == "coreml"
