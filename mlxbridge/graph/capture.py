@@ -172,8 +172,11 @@ def _guarding_state(recorder: Recorder | None) -> Iterator[None]:
     watcher, key = ModuleWatcher(recorder), mx.random.state[0]  # type: ignore[index]
     with watcher.watching():
         yield
-    training = any(module.training for module in watcher.called.values())
-    advice = "A module is in training mode: call .eval() on it. Otherwise " if training else "To convert it, "
+    advice = (
+        "A module is in training mode: call .eval() on it. Otherwise "
+        if watcher.is_training
+        else "To convert it, "
+    )
     if mx.random.state[0] is not key:  # type: ignore[index]
         raise NotStatic(
             "The function draws random numbers, and a program would repeat one draw for ever. "

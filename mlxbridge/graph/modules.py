@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import mlx.core as mx
@@ -20,18 +20,22 @@ class ModuleWatcher:
     """Sees calls through Python's profiling hook, which belongs to one thread and changes no class.
 
     Attributes:
-        called: The modules that ran, by path.
         changed: Paths of the arrays that a module overwrote while it ran.
     """
 
     def __init__(self, recorder: Recorder | None) -> None:
-        self.called: dict[str, nn.Module] = {}
         self.changed: list[str] = []
         self._recorder = recorder
         self._frames: list[FrameType] = []
         self._paths: dict[int, str] = {}
         self._saved: list[tuple[nn.Module, dict[str, Any], dict[str, mx.array]]] = []
-        self._updated: set[int] = set()
+        self._ran: dict[int, nn.Module] = {}
+        # Modules given new weights, and whether that was after their last run, as by an optimiser.
+        self._updated: dict[int, bool] = {}
+
+    @property
+    def is_training(self) -> bool:
+        return any(module.training for module in self._ran.values())
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -50,29 +54,38 @@ class ModuleWatcher:
             if self._recorder and self._frames and frame is self._frames[-1]:
                 self._frames.pop()
                 self._recorder.leave(result)
-        elif event == "call" and frame.f_code.co_name in _METHODS and frame.f_code.co_argcount:
-            code, arguments = frame.f_code, dict(frame.f_locals)
+        elif event == "call" and self._may_be_method(code := frame.f_code):
+            arguments = dict(frame.f_locals)
             module = arguments.pop(code.co_varnames[0], None)
-            if isinstance(module, nn.Module) and (code.co_name != "<lambda>" or code is _call_code(module)):
+            if isinstance(module, nn.Module):
                 self._on_method(module, frame, arguments)
 
+    def _may_be_method(self, code: CodeType) -> bool:
+        """Outside any module, a method such as `encode` tells whose layers are about to run."""
+        is_outer_method = not self._frames and code.co_varnames[:1] == ("self",)
+        return code.co_argcount > 0 and (code.co_name in _METHODS or is_outer_method)
+
     def _on_method(self, module: nn.Module, frame: FrameType, arguments: dict[str, Any]) -> None:
-        if id(module) not in self._paths:
+        name = frame.f_code.co_name
+        if id(module) not in self._paths and (name in _METHODS or _is_users_method(module, name)):
             self._adopt(module)
-        if frame.f_code.co_name == "update":
-            self._updated.update(map(id, module.modules()))
-            return
-        path = self._paths[id(module)]
-        self.called.setdefault(path or type(module).__name__, module)
-        if self._recorder:
-            self._frames.append(frame)
-            self._recorder.enter(Scope(path, self._recorder.scope.float32), arguments)
+        if name == "update":
+            self._updated.update({id(m): id(m) in self._ran for m in module.modules()})
+        elif name == "__call__" or frame.f_code is getattr(type(module).__call__, "__code__", None):
+            self._ran[id(module)] = module
+            if id(module) in self._updated:
+                self._updated[id(module)] = False
+            if self._recorder:
+                self._frames.append(frame)
+                self._recorder.enter(Scope(self._paths[id(module)], self._recorder.scope.float32), arguments)
 
     def _adopt(self, root: nn.Module) -> None:
+        # Paths start at the first module. Any other that stands alone is known by its class.
+        prefix = type(root).__name__ if self._paths else ""
         weights: list[mx.array] = []
         for path, module in root.named_modules():
             if id(module) not in self._paths:
-                self._paths[id(module)] = path
+                self._paths[id(module)] = f"{prefix}.{path}".strip(".")
                 arrays = {key: alias(x) for key, x in module.items() if isinstance(x, mx.array)}
                 self._saved.append((module, dict(module), arrays))
                 weights += arrays.values()
@@ -87,7 +100,7 @@ class ModuleWatcher:
             return
         for (module, entries, arrays), held in zip(self._saved, held_now, strict=True):
             was_updated = id(module) in self._updated
-            if not was_updated:
+            if self._updated.get(id(module), True):
                 name = self._paths[id(module)] or type(module).__name__
                 self.changed += [f"{name}.{key}" for key, x in arrays.items() if differs(held.get(key), x)]
             for key, x in held.items():
@@ -99,8 +112,8 @@ class ModuleWatcher:
                     entries[key][...] = old
 
 
-def _call_code(module: nn.Module) -> object:
-    return getattr(type(module).__call__, "__code__", None)
+def _is_users_method(module: nn.Module, name: str) -> bool:
+    return name != "__init__" and not hasattr(nn.Module, name) and hasattr(type(module), name)
 
 
 def differs(now: mx.array | None, before: mx.array) -> bool:

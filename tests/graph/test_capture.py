@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+from mlx.optimizers import SGD
 
 import mlxbridge
 from mlxbridge import ConversionError
@@ -272,6 +273,36 @@ def test_a_module_that_is_updated_from_inputs_keeps_its_weights():
     before = layer.weight.tolist()
     assert ops(lambda w, x: layer.update({"weight": w})(x), X, FRESH) == ["Transpose", "Matmul"]
     assert layer.weight.tolist() == before
+
+
+def test_a_training_step_is_refused_and_leaves_the_weights():
+    layer, optimiser = nn.Linear(64, 4), SGD(0.1)
+    before = layer.weight.tolist()
+
+    def step(x):
+        loss, gradients = nn.value_and_grad(layer, lambda: layer(x).sum())()
+        optimiser.update(layer, gradients)
+        return loss
+
+    with pytest.raises(ConversionError, match=r"overwrites Linear\.weight"):
+        trace(step, X)
+    assert layer.weight.tolist() == before
+
+
+def test_paths_from_a_method_and_from_separate_modules():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.Linear(64, 64)
+
+        def encode(self, x):
+            return self.encoder(x)
+
+    model, head = Model(), nn.Sequential(nn.Tanh())
+    assert [node.path for node in trace(lambda x: head(model.encode(x)), X).nodes] == [
+        "encoder",
+        "Sequential.layers.0",
+    ]
 
 
 def test_gradients_of_a_modules_parameters():

@@ -112,6 +112,14 @@ def test_a_save_never_deletes_a_users_files(either, is_ours):
     assert contents(either) == before
 
 
+def test_temporary_packages_last_as_long_as_their_functions():
+    function = mlxbridge.convert(mx.negative, A)["main"]
+    package = function.plan.segments[0].package
+    assert function(A).shape == A.shape
+    del function
+    assert not package.parent.exists()
+
+
 def test_a_save_needs_a_known_suffix(tmp_path):
     with pytest.raises(ValueError, match=r"\.mlpackage or \.mlxbridge"):
         mlxbridge.convert(mx.negative, A).save(tmp_path)
