@@ -12,6 +12,7 @@ import argparse
 import gc
 import os
 import random
+import re
 import sys
 import tempfile
 from collections import Counter, defaultdict
@@ -28,6 +29,10 @@ from mlxbridge.coreml.simulator.table import OPS
 from mlxbridge.coreml.stored import PackageError
 
 APPLES_TESTS = Path(fake_mac.ct.__file__).parent / "converters" / "mil" / "mil" / "ops" / "tests"
+NOT_APPLICABLE = {
+    r"invalid_indices.*validate_indices=False": "expects an undefined result, which the simulator refuses",
+    r"LocalResponseNorm.*smoke.*'fp32'": "ignores the neighbours, which only float16's tolerance hides",
+}
 ops_run: set[str] = set()
 
 
@@ -66,8 +71,9 @@ class Plugin:
         """Keep the cases that run a model, and of those a seeded sample per test."""
         by_test = defaultdict(list)
         for item in items:
-            if "invalid_indices" in item.name and "validate_indices=False" in item.name:
-                item.add_marker(pytest.mark.skip("expects an undefined result, which the simulator refuses"))
+            for pattern, reason in NOT_APPLICABLE.items():
+                if re.search(pattern, item.nodeid):
+                    item.add_marker(pytest.mark.skip(reason))
             if "backend" in item.fixturenames:
                 by_test[item.nodeid.partition("[")[0]].append(item)
         pick = random.Random(0).sample

@@ -34,7 +34,12 @@ class Attention(nn.Module):
 def vision():
     return nn.Sequential(
         *(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1, ceil_mode=True)),
-        *(nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=8), nn.Hardswish(), nn.GroupNorm(2, 8)),
+        *(
+            nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=8),
+            nn.Hardswish(),
+            nn.LocalResponseNorm(3, 0.5),
+            nn.GroupNorm(2, 8),
+        ),
         *(nn.AvgPool2d(2, 1, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5), nn.Softmax(-1)),
     )
 

@@ -9,15 +9,18 @@ from mlxbridge.coreml.simulator.elementwise import sigmoid
 from mlxbridge.coreml.simulator.table import Array, op
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "hard_sigmoid": lambda x: np.clip(0.2 * x + 0.5, 0, 1),
     "linear": lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
+    "scaled_tanh": np.tanh,
     "sigmoid": sigmoid,
     "tanh": np.tanh,
 }
 
 
-def _times(x: Array, direction: str) -> range:
-    return range(len(x))[:: -1 if direction == "reverse" else 1]
+def _in_order(x: Array, direction: str) -> Array:
+    """A reversed layer also gives its results in this order, unless it is half of a bidirectional one."""
+    return x[::-1] if direction == "reverse" else x
 
 
 @op()
@@ -31,8 +34,8 @@ def rnn(
     output_sequence: Any = False,
     activation: str = "tanh",
 ) -> tuple[Array, Array]:
-    h, sequence = initial_h, x @ weight_ih.T + bias
-    for t in _times(x, direction):
+    h, sequence = initial_h, _in_order(x, direction) @ weight_ih.T + bias
+    for t in range(len(x)):
         h = sequence[t] = _ACTIVATIONS[activation.lower()](sequence[t] + h @ weight_hh.T)
     return sequence if output_sequence else h[None], h
 
@@ -41,7 +44,6 @@ def _lstm_one_way(
     x: Array,
     h: Array,
     c: Array,
-    direction: str,
     weight_ih: Array,
     weight_hh: Array,
     bias: Any = 0,
@@ -56,7 +58,7 @@ def _lstm_one_way(
     )
     peep_i, peep_f, peep_o = (0, 0, 0) if peephole is None else np.split(peephole, 3)
     driven, sequence = x @ weight_ih.T + bias, np.empty((len(x), *h.shape), np.float32)
-    for t in _times(x, direction):
+    for t in range(len(x)):
         i, f, o, z = np.split(driven[t] + h @ weight_hh.T, 4, axis=-1)
         c = np.clip(gate(f + peep_f * c) * c + gate(i + peep_i * c) * cell(z), -clip, clip)
         h = sequence[t] = gate(o + peep_o * c) * out(c)
@@ -75,10 +77,11 @@ def lstm(
     back = {name.removesuffix("_back"): rest.pop(name) for name in list(rest) if name.endswith("_back")}
     if direction == "bidirectional":
         (h, back_h), (c, back_c) = np.split(initial_h, 2, -1), np.split(initial_c, 2, -1)
-        forward = _lstm_one_way(x, h, c, "forward", **rest)
+        forward = _lstm_one_way(x, h, c, **rest)
         rest |= {"bias": 0, "peephole": None} | back
-        backward = _lstm_one_way(x, back_h, back_c, "reverse", **rest)
+        sequence, back_h, back_c = _lstm_one_way(x[::-1], back_h, back_c, **rest)
+        backward = sequence[::-1], back_h, back_c
         sequence, h, c = (np.concatenate(pair, -1) for pair in zip(forward, backward, strict=True))
     else:
-        sequence, h, c = _lstm_one_way(x, initial_h, initial_c, direction, **rest)
+        sequence, h, c = _lstm_one_way(_in_order(x, direction), initial_h, initial_c, **rest)
     return sequence if output_sequence else h[None], h, c

@@ -129,7 +129,6 @@ def l2_norm(x: Array, epsilon: Any = 1e-6) -> Array:
 
 @op()
 def local_response_norm(x: Array, size: Any, alpha: Any = 1e-4, beta: Any = 0.75, k: Any = 1.0) -> Array:
-    reach = int(size - 1) // 2
-    padding = [(0, 0), (reach, reach)] + [(0, 0)] * (x.ndim - 2)
-    near = np.lib.stride_tricks.sliding_window_view(np.pad(x * x, padding), 2 * reach + 1, 1)
-    return x / (k + alpha / int(size) * near.sum(-1)) ** beta
+    padding = [(0, 0), (size // 2, (size - 1) // 2)] + [(0, 0)] * (x.ndim - 2)
+    near = np.lib.stride_tricks.sliding_window_view(np.pad(x * x, padding), int(size), 1)
+    return x / (k + alpha * near.mean(-1)) ** beta
