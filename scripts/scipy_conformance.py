@@ -160,7 +160,7 @@ def report(passing: list[str], failed: list[str]) -> bool:
     applicable = passed + sum(count for (reason, _), count in groups.items() if reason.applies)
     print(
         f"\nSciPy {scipy.__version__}: {passed} of {total} tests pass ({passed / max(total, 1):.1%}), "
-        f"which is {passed / max(applicable, 1):.1%} of the {applicable} that apply. Counting each test "
+        f"which is {passed / max(applicable, 1):.2%} of the {applicable} that apply. Counting each test "
         f"function once, {len(functions - {test for _, test in groups})} of {len(functions)} pass in full."
     )
     return passed >= max(REQUIRED_SHARE * applicable, 1) and all(r is not UNEXPLAINED for r, _ in groups)
