@@ -78,7 +78,9 @@ def test_converting_imports_neither_coremltools_nor_torch():
     assert (done.stdout, done.stderr) == ("[]\n", "")
 
 
-@pytest.mark.parametrize("step", [lambda x: x.T + 1, lambda x: mx.concatenate([x[1:], x[:1]])])
+@pytest.mark.parametrize(
+    "step", [lambda x: x.T + 1, lambda x: x.T.reshape(3, 2) + 1, lambda x: mx.concatenate([x[1:], x[:1]])]
+)
 def test_a_deep_graph_needs_no_recursion(tmp_path, step):
     def deep(x):
         for _ in range(1100):

@@ -125,6 +125,16 @@ def test_no_transposes_are_left_between_convolutions(converted, normal, batch):
     assert {"max_pool", "avg_pool", "reduce_mean"} <= set(inner)
 
 
+@pytest.mark.parametrize("compatible", [True, False])
+def test_group_norms_and_skip_connections_keep_channels_first(converted, normal, compatible):
+    norm = nn.GroupNorm(2, 8, pytorch_compatible=compatible)
+    norm.update({"weight": normal(8), "bias": normal(8)})
+    block, last = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), norm).eval(), nn.Conv2d(8, 4, 1).eval()
+    assert (
+        converted(lambda x: last(x + block(x)), normal(2, 5, 6, 8)).check().op_types.count("transpose") == 2
+    )
+
+
 @pytest.mark.parametrize("n", [1, 2, 15, 400, 1021, 2048, 2 * 1021, 44_100, 2**19])
 def test_fourier_transforms_of_any_length(converted, normal, n):
     def transforms(x, y, fft=mx.fft):

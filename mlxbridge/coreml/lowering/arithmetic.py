@@ -138,7 +138,7 @@ def div_mod(node: Node, x: Var, y: Var) -> list[Var]:
 def power(node: Node, base: Var, exponent: Var) -> Var:
     if not base.is_float:
         return integers.power(base, exponent)
-    if isinstance(bases := base.unrepeated.data, mx.array) and mx.all(bases == 2):
+    if base.is_all(2):
         # Core ML's `pow` with a constant base of two squares the exponent.
         return mil.apply("exp2", exponent)
     if exponent.scalar in range(1, _SMALL_POWER + 1):

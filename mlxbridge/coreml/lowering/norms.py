@@ -1,6 +1,8 @@
 """Normalisation, in forms that survive float16."""
 
 import math
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -39,10 +41,12 @@ def _unit_rms(x: Var, eps: float) -> Var:
 def layer_norm(node: Node, x: Var, weight: Var, bias: Var, eps: float) -> Var:
     if x.dtype == "fp16" and eps < _SMALLEST_EPSILON:
         return _unit_rms(x - mil.reduce("mean", x, [-1]), eps) * weight + bias
-    affine = {"gamma": weight, "beta": bias} if weight.is_constant and bias.is_constant else {}
-
-    def build(axis: int, x: Var) -> Var:
-        return Var("layer_norm", x.shape, x.dtype, {"x": x, **affine}, {"axes": (axis,), "epsilon": eps})
-
-    y = mil.along([x], -1, build)
-    return y if affine else y * weight + bias
+    source, axes, restore = mil.stored_axes(x, [x.rank - 1])
+    if source.rank > mil.MAX_RANK:
+        source, axes, restore = mil.reshape(x, (-1, x.shape[-1])), [1], partial(mil.reshape, shape=x.shape)
+    y = Var("layer_norm", source.shape, x.dtype, {"x": source}, {"axes": tuple(axes), "epsilon": eps})
+    if weight.is_all(1) and bias.is_all(0):
+        return restore(y)
+    if len(axes) > 1 or not (weight.is_constant and bias.is_constant):
+        return restore(y) * weight + bias
+    return restore(replace(y, inputs={"x": source, "gamma": weight, "beta": bias}))

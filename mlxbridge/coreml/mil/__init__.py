@@ -31,6 +31,7 @@ from mlxbridge.coreml.mil.views import (
     move_axis,
     reshape,
     resized,
+    stored_axes,
     transpose,
 )
 
@@ -69,6 +70,7 @@ __all__ = [
     "scatter",
     "select",
     "softmax",
+    "stored_axes",
     "take_range",
     "transpose",
     "windows",

@@ -9,7 +9,15 @@ import mlx.core as mx
 
 from mlxbridge.coreml.mil.elementwise import cast, hull
 from mlxbridge.coreml.mil.var import INT32, MAX_RANK, Bounds, Var, full
-from mlxbridge.coreml.mil.views import around, broadcast, reshape, resized, transpose, untransposed
+from mlxbridge.coreml.mil.views import (
+    around,
+    broadcast,
+    reshape,
+    resized,
+    stored_axes,
+    transpose,
+    untransposed,
+)
 
 
 def along(xs: Sequence[Var], axis: int, build: Callable[..., Var]) -> Var:
@@ -159,9 +167,9 @@ def reduce(kind: str, x: Var, axes: Sequence[int]) -> Var:
     axes = sorted(axis % x.rank for axis in axes if x.shape[axis] > 1)
     if not axes:
         return x
-    if x.op == "transpose":
-        perm = x.params["perm"]
-        return transpose(reduce(kind, x.x, [perm[axis] for axis in axes]), perm)
+    source, stored, restore = stored_axes(x, axes)
+    if source is not x:
+        return restore(reduce(kind, source, stored))
     if x.rank > MAX_RANK:
         return fold(lambda x, axis: along([x], axis, lambda axis, x: reduce(kind, x, [axis])), axes, x)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))

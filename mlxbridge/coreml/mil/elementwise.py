@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from mlxbridge.coreml.mil.var import INT32, MAX_RANK, Bounds, Operand, Shape, Var, constant
-from mlxbridge.coreml.mil.views import aligned, broadcast, reshape, transpose, untransposed
+from mlxbridge.coreml.mil.views import (
+    aligned,
+    broadcast,
+    reshape,
+    transpose,
+    unmerged,
+    unmerging,
+    untransposed,
+)
 
 _COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
 _LOGICAL = frozenset({"logical_and", "logical_or", "logical_xor", "logical_not"})
@@ -18,6 +26,8 @@ _LOGICAL = frozenset({"logical_and", "logical_or", "logical_xor", "logical_not"}
 _WITH_EPSILON = frozenset({"log", "rsqrt"})
 # A right operand that changes nothing. Adding zero to a float does change the sign of a zero.
 _NEUTRAL = {"mul": 1, "real_div": 1, "floor_div": 1, "sub": 0}
+# Arithmetic on constant indices is done here.
+_FOLDED = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "less": np.less}
 # Core ML may carry integers through `select` as floats.
 _EXACT_IN_FLOAT = 2**24
 
@@ -28,6 +38,8 @@ def apply(op: str, *operands: Operand) -> Var:
     if not isinstance(operands[-1], Var) and _NEUTRAL.get(op) == operands[-1]:
         return xs[0]
     dtype = "bool" if op in _COMPARISONS else xs[0].dtype
+    if op in _FOLDED and xs[0].dtype == "int32" and all(x.is_constant for x in xs):
+        return constant(_FOLDED[op](*(np.asarray(x.data, np.int64) for x in xs)), dtype)
     bounds = _RANGES[op](*(x.bounds for x in xs)) if dtype == "int32" else INT32
     params = {"epsilon": -0.0} if op in _WITH_EPSILON else {}
     return _build(op, ("x", "y"), xs, dtype, params, bounds)
@@ -83,9 +95,13 @@ def _build(
         if any(x.op == "tile" for x in xs):
             return broadcast(build([x.unrepeated for x in xs]), shape)
         xs = [reshape(x, ()) if x.is_constant and x.size == 1 else aligned(x, len(shape)) for x in xs]
-        lead = max(xs, key=lambda x: (x.op == "transpose", x.size))
+        lead = max(xs, key=_leads)
         if plain := untransposed(xs, lead):
             return reshape(transpose(build(plain), lead.params["perm"]), shape)
+        if parts := next(filter(None, (unmerging(x) for x in xs if x.shape == shape)), None):
+            split = [unmerged(x, parts) if x.rank else x for x in xs]
+            if untransposed(split, max(split, key=_leads)):
+                return reshape(build(split), shape)
         fitted, result = (xs, shape) if 0 < len(shape) <= MAX_RANK else _in_legal_rank(xs, shape)
         if op == "select" or not any(x.rank for x in fitted):
             # Core ML fails to broadcast the operands of `select` in a package of several functions.
@@ -93,6 +109,11 @@ def _build(
         return reshape(Var(op, result, dtype, dict(zip(names, fitted, strict=False)), params, bounds), shape)
 
     return build(operands)
+
+
+def _leads(x: Var) -> tuple[bool, int]:
+    """The largest transposed operand chooses the layout."""
+    return x.op == "transpose", x.size
 
 
 def _in_legal_rank(xs: list[Var], shape: Shape) -> tuple[list[Var], Shape]:

@@ -34,6 +34,7 @@ class Var:
         bounds: The least and greatest value of an integer, as if nothing overflowed.
         data: A constant's values. They keep their own dtype until they are written.
         is_weight: The constant is a layer's weight, which may be compressed.
+        is_settled: The transpose is to run here, and not move past its reader.
         serial: Greater than that of every operand.
     """
 
@@ -45,6 +46,7 @@ class Var:
     bounds: Bounds = INT32
     data: mx.array | Packed | None = None
     is_weight: bool = False
+    is_settled: bool = False
     serial: int = field(default_factory=_serials.__next__, init=False)
 
     @property
@@ -80,6 +82,11 @@ class Var:
         """The number in a constant that holds or repeats just one, or else None."""
         x = self.unrepeated
         return x.data.item() if isinstance(x.data, mx.array) and x.size == 1 else None
+
+    def is_all(self, value: float) -> bool:
+        """Whether this is a constant that holds nothing but `value`."""
+        data = self.unrepeated.data
+        return isinstance(data, mx.array) and bool(mx.all(data == value))
 
     def operands(self) -> Iterator["Var"]:
         for given in self.inputs.values():

@@ -5,8 +5,10 @@ only ever read through `reshape`, which is where it is broken into steps of a le
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import mlx.core as mx
 
@@ -20,7 +22,7 @@ def reshape(x: Var, shape: Sequence[int]) -> Var:
     """One size may be -1."""
     shape = tuple(x.size // -math.prod(shape) if size < 0 else size for size in shape)
     assert math.prod(shape) == x.size, (x.shape, shape)
-    if x.op == "reshape":
+    if x.op == "reshape" and x.shape != shape:
         x = x.x
     if x.shape == shape:
         return x
@@ -105,12 +107,58 @@ def before_views(x: Var, function: Callable[[Var], Var]) -> Var:
 
 
 def untransposed(operands: Sequence[Var], lead: Var) -> list[Var] | None:
-    """The operands in the layout that `lead` had before its transpose, unless that adds a transpose."""
-    if lead.op != "transpose":
+    """The operands in the layout that `lead` had before its transpose, unless that adds a transpose.
+
+    An image is worth one: the next convolution wants its channels first again.
+    """
+    if lead.op != "transpose" or lead.is_settled:
         return None
-    back = inverse(lead.params["perm"])
-    plain = [transpose(x, back) if x.rank else x for x in operands]
+    perm = lead.params["perm"]
+    plain = [transpose(x, inverse(perm)) if x.rank else x for x in operands]
+    is_image = lead.rank > 3 and perm == (0, *range(2, lead.rank), 1)
+    if is_image and lead.size == max(x.size for x in operands):
+        return [replace(x, is_settled=True) if x.op == "transpose" else x for x in plain]
     return None if any(x.op == "transpose" for x in plain) else plain
+
+
+def unmerging(x: Var) -> list[list[int]] | None:
+    """If a reshape of `x` joined axes that a transpose had moved, the sizes that each axis splits into.
+
+    Split so, `x` is a transposed view again. Group norms pass through here.
+    """
+    # Stopping at one such reshape keeps an op from being moved back along a whole chain of them.
+    if not _is_merged(x) or _is_merged(x.x.x):
+        return None
+    ends, before = (list(accumulate(shape, operator.mul, initial=1)) for shape in (x.shape, x.x.shape))
+    steps = list(pairwise(sorted({*ends, *before})))
+    if any(b % a for a, b in steps):
+        return None
+    return [[b // a for a, b in steps if start <= a < end] or [1] for start, end in pairwise(ends)]
+
+
+def _is_merged(x: Var) -> bool:
+    return x.op == "reshape" and x.x.op == "transpose"
+
+
+def unmerged(x: Var, parts: list[list[int]]) -> Var:
+    """`x` with its axes split into `parts`. An axis of one element becomes as many of them."""
+    return reshape(x, [min(n, size) for size, part in zip(x.shape, parts, strict=True) for n in part])
+
+
+def stored_axes(x: Var, axes: Sequence[int]) -> tuple[Var, list[int], Callable[[Var], Var]]:
+    """`x` before any pending transpose, which of its axes make up `axes`, and the way back for a result."""
+    shape, parts = x.shape, unmerging(x) or [[size] for size in x.shape]
+    owners = [axis for axis, part in enumerate(parts) for _ in part]
+    x = unmerged(x, parts)
+    source, perm = (x.x, x.params["perm"]) if x.op == "transpose" else (x, range(x.rank))
+
+    def restore(y: Var) -> Var:
+        is_reduced = y.size < x.size
+        return reshape(
+            transpose(y, perm), [1 if is_reduced and axis in axes else n for axis, n in enumerate(shape)]
+        )
+
+    return source, sorted(perm[i] for i, owner in enumerate(owners) if owner in axes), restore
 
 
 def _plain_reshape(x: Var, shape: Shape) -> Var:

@@ -17,8 +17,9 @@ COMPRESSIONS = ("keep", "int8", "palette8", "palette6", "palette4")
 
 # As in coremltools: a smaller weight saves little, and is often a sensitive one.
 SMALLEST_COMPRESSED = 2048
-# coremltools clusters exactly, without scikit-learn, when it has this many float16 values.
-_EXACT_CLUSTERING = 10_000
+# coremltools clusters exactly, without scikit-learn, when it has over 10,000 float16 values.
+_SUMMARY = 50_000
+_EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
 # The most values that coremltools is given at once.
 _PIECE = 1 << 20
 _AFFINE = "constexpr_blockwise_shift_scale"
@@ -69,27 +70,22 @@ def _palette(palettizer: Any, weight: Tensor, bits: int) -> Encoding:
     values = weight.data.astype(np.float32).reshape(-1)
     # A power of two brings any values into float16's range, exactly.
     unit = 2.0 ** math.frexp(float(np.abs(values).max()))[1]
-    halves = (values / unit).astype(np.float16)
-    # The palette is fitted to a sample. Each of the 65,536 float16 values then has a nearest entry.
-    sample = np.resize(halves, _EXACT_CLUSTERING) if values.size < _EXACT_CLUSTERING else _sample(halves)
-    entries = np.sort(
-        palettizer.blockwise_compress(sample, "KMEANS", bits, [0]).lut.astype(np.float32), axis=None
-    )
-    every_half = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
-    codes = np.searchsorted((entries[1:] + entries[:-1]) / 2, every_half).astype(np.uint8)[
-        halves.view(np.uint16)
-    ]
+    halves = (values / unit).astype(np.float16).view(np.uint16)
+    found = palettizer.blockwise_compress(_summary(halves), "KMEANS", bits, [0])
+    entries = np.sort(found.lut.astype(np.float32), axis=None)
+    codes = np.searchsorted((entries[1:] + entries[:-1]) / 2, _EVERY_HALF).astype(np.uint8)[halves]
     table = Tensor.of(entries.reshape(_table_shape(weight.shape)) * unit, weight.dtype)
     error = _relative(_squares(values, table.data.astype(np.float32).reshape(-1)[codes]))
     return Encoding(_PALETTE, {"indices": _packed(codes.reshape(weight.shape), bits), "lut": table}, error)
 
 
-def _sample(values: np.ndarray) -> np.ndarray:
-    """With both extremes, since a model's few large weights matter most."""
-    if values.size <= _PIECE:
-        return values
-    chosen = values[np.random.default_rng(0).integers(values.size, size=_PIECE)]
-    return np.append(chosen, [values.min(), values.max()])
+def _summary(halves: np.ndarray) -> np.ndarray:
+    """A small sample that is distributed as these float16 bits are, and misses none of their outliers.
+
+    Clustering takes time in proportion to the distinct values, so they are rounded to eight bits first.
+    """
+    counts = np.bincount((halves + 4) & 0xFFF8, minlength=_EVERY_HALF.size)
+    return np.repeat(_EVERY_HALF, np.ceil(counts * (_SUMMARY / halves.size)).astype(int))
 
 
 def _table_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
