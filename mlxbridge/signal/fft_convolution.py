@@ -6,7 +6,7 @@ from functools import lru_cache
 import mlx.core as mx
 
 from mlxbridge.arrays import as_float
-from mlxbridge.msl import Target
+from mlxbridge.msl import CannotLaunch, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.tables import cached
 from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, library
@@ -57,6 +57,8 @@ def _join_portable(frames: mx.array, *, step: int, length: int) -> Arrays:
 
 
 def _join_launch(target: Target, frames: mx.array, *, step: int, length: int) -> Arrays:
+    if target == "cpu":
+        raise CannotLaunch("on the CPU, MLX's copies are quicker than the kernel")
     return (launch_overlap_add(target, frames, mx.ones(length), step, (frames.shape[1] - 1) * step + length),)
 
 

@@ -5,12 +5,13 @@ import scipy.signal as scipy
 from against_scipy import both, complex_noise, noise
 from hypothesis import given
 from hypothesis import strategies as st
-from parity import assert_close, parity, wide
+from parity import PATHS, assert_close, parity, wide
 
 from mlxbridge import signal
 
 DIRECT = {"ops": ["polyphase"]}
 FFT = {"paths": ("portable", "coreml")}
+BLOCKS = {"ops": ["join_blocks"], "paths": [path for path in PATHS if path != "cpu"]}
 
 CASES = [
     both("short first", lambda s, a, b: s.convolve(a, b, "same"), noise(6), noise(41), **DIRECT),
@@ -38,7 +39,7 @@ CASES = [
         lambda s, a, b: s.oaconvolve(a, b, "same", 0),
         noise((500, 2)),
         noise((9, 2)),
-        ops=["join_blocks"],
+        **BLOCKS,
     ),
     both(
         "complex blocks on two axes",
