@@ -21,7 +21,7 @@ def ssm_scan(
     dt = dt if mask is None else np.where(mask[..., None], dt, 0)
     y = np.zeros(x.shape)
     for t in range(length):
-        now = (*(slice(None) for _ in batch), t)
+        now: tuple[slice | int, ...] = (*[slice(None)] * len(batch), t)
         y[now], state = ssm_step(x[now], a, b[now], c[now], dt[now], state)
     return y, state
 
@@ -85,10 +85,10 @@ def causal_conv1d(
     state: Array | None = None,
     activation: str | None = None,
 ) -> tuple[Array, Array]:
-    weight = weight.reshape(weight.shape[:2])
+    taps = weight.shape[1]
     if state is None:
-        state = np.zeros((*x.shape[:-2], weight.shape[1] - 1, x.shape[-1]))
+        state = np.zeros((*x.shape[:-2], taps - 1, x.shape[-1]))
     inputs = np.concatenate([state, x], axis=-2)
-    windows = np.lib.stride_tricks.sliding_window_view(inputs, weight.shape[1], axis=-2)
-    y = (windows * weight).sum(-1) + (0 if bias is None else bias)
+    windows = np.lib.stride_tricks.sliding_window_view(inputs, taps, axis=-2)
+    y = (windows * weight.reshape(-1, taps)).sum(-1) + (0 if bias is None else bias)
     return y / (1 + np.exp(-y)) if activation else y, inputs[..., x.shape[-2] :, :]
