@@ -69,6 +69,13 @@ def test_every_feature_gets_a_legal_name_of_its_own(tmp_path, validate):
     assert [y.tolist() for y in results.values()] == [[2], [6], [6], [1, 2]]
 
 
+@pytest.mark.parametrize("name", ["batch 1", "8", "func"])
+def test_a_function_name_that_core_ml_forbids_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match="does not allow a function named"):
+        written(tmp_path / "m.mlpackage", **{name: Function(trace(mx.exp, mx.ones(2)), ["x"], ["y"])})
+    assert not list(tmp_path.iterdir())
+
+
 def test_converting_imports_neither_coremltools_nor_torch():
     script = (
         "import sys, mlx.core as mx, mlxbridge; mlxbridge.convert(mx.exp, mx.ones(2), verify=False);"

@@ -33,7 +33,7 @@ class FunctionWriter:
         self, lowered: Lowered, inputs: Sequence[str], outputs: Sequence[str]
     ) -> tuple[list[str], list[str]]:
         """Returns the names of the inputs and the outputs: those asked for, where Core ML allows them."""
-        inputs, outputs = ([self._fresh(_legal(name)) for name in names] for names in (inputs, outputs))
+        inputs, outputs = ([self._fresh(legal_name(name)) for name in names] for names in (inputs, outputs))
         for x, name in zip(lowered.inputs, inputs, strict=True):
             self._names[x] = name
             self._message.inputs.add(name=name, type=type_message(x.dtype, x.shape))
@@ -120,7 +120,7 @@ class FunctionWriter:
         return operation
 
 
-def _legal(name: str) -> str:
+def legal_name(name: str) -> str:
     name = re.sub(r"[^A-Za-z0-9_]", "_", name)
     return f"{name}_" if _RESERVED.fullmatch(name) else name if re.match(r"[A-Za-z_]", name) else f"x{name}"
 

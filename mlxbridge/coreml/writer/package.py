@@ -13,7 +13,7 @@ from mlxbridge.coreml.mil import Var
 from mlxbridge.coreml.rules import check_package
 from mlxbridge.coreml.tools import schema
 from mlxbridge.coreml.writer.compression import COMPRESSIONS
-from mlxbridge.coreml.writer.function import FunctionWriter
+from mlxbridge.coreml.writer.function import FunctionWriter, legal_name
 from mlxbridge.coreml.writer.tensors import WEIGHT_FILE, WeightFile
 from mlxbridge.coreml.writer.weights import WeightReport, Weights
 from mlxbridge.graph import Graph
@@ -50,6 +50,11 @@ def write_package(
     """
     if compression is not None and compression not in COMPRESSIONS:
         raise ValueError(f"compression must be None or one of {', '.join(COMPRESSIONS)}, not {compression!r}")
+    for name in functions:
+        if legal_name(name) != name:
+            raise ValueError(
+                f"Core ML does not allow a function named {name!r}; {legal_name(name)!r} would do"
+            )
     model = schema().Model_pb2.Model(specificationVersion=_SPECIFICATION_VERSION)
     model.mlProgram.version = 1
     model.description.metadata.userDefined.update(metadata)
