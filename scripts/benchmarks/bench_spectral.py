@@ -88,28 +88,37 @@ def row(name: str, shape: object, ours: Callable, peers: dict, target: object, e
     return name, shape, ms, peer, peer_ms, peer_ms / ms, f"{target}×", f"{error:.0e}"
 
 
+def prepare(name: str, module: Any, x: Any, y: Any) -> Callable[[], Any]:
+    x = module.stft(x, **SEGMENTS)[2] if name.startswith("istft") else x
+    return partial(SIGNAL[name][0], module, x, y)
+
+
+def first_samples(count: int) -> list[np.ndarray]:
+    """The start of each signal's first row, which is the same at every shape."""
+    return [noise((1, count), seed).numpy.astype(np.float64) for seed in (0, 1)]
+
+
+@cache
+def exact(name: str, count: int) -> np.ndarray:
+    return prepare(name, scipy.signal, *first_samples(count))()
+
+
 def signal_row(name: str, shape: tuple[int, int]) -> tuple:
-    call, target = SIGNAL[name]
-    inverse = name.startswith("istft")
-
-    def prepared(module: Any, x: Any, y: Any) -> Callable[[], Any]:
-        return partial(call, module, module.stft(x, **SEGMENTS)[2] if inverse else x, y)
-
-    x, y = noise(shape), noise(shape, 1)
+    x, y, prepared = noise(shape), noise(shape, 1), partial(prepare, name)
     ours = prepared(signal, x.mlx, y.mlx)
     # Check one row, and no more of it than SciPy can take quickly.
-    parts = [v.numpy[-1:, :CHECKED_SAMPLES].astype(np.float64) for v in (x, y)]
-    result = ours()[-1:] if shape[1] <= CHECKED_SAMPLES else prepared(signal, *parts)()
-    error = checked_error(result, prepared(scipy.signal, *parts)(), 2e-5)
+    count = min(shape[1], CHECKED_SAMPLES)
+    result = ours()[:1] if count == shape[1] else prepared(signal, *first_samples(count))()
+    error = checked_error(result, exact(name, count), 2e-5)
     if cusignal:
         peers = {"CuPy": prepared(cusignal, x.cupy, y.cupy)}
     else:
         peers = {"SciPy": prepared(scipy.signal, x.numpy, y.numpy)}
     if ON_GPU and torch and name in TORCH_PEERS:
         peers["PyTorch"] = partial(
-            TORCH_PEERS[name], torch_stft(x.torch, center=True) if inverse else x.torch
+            TORCH_PEERS[name], torch_stft(x.torch, center=True) if name.startswith("istft") else x.torch
         )
-    return row(name, list(shape), ours, peers, target if ON_GPU else 1, error)
+    return row(name, list(shape), ours, peers, SIGNAL[name][1] if ON_GPU else 1, error)
 
 
 def signal_rows() -> Iterator[tuple]:

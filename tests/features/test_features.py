@@ -1,31 +1,23 @@
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
 import scipy.signal
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.lib.stride_tricks import sliding_window_view
 from parity import Case, assert_close, parity, wide
 
 import mlxbridge
 from mlxbridge import features
+from mlxbridge.reference import features as reference
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((2, 1700))
 PLAIN = ("portable", "cpu", "cuda", "metal", "coreml")
 
 
-def magnitudes(x, window, hop, pad_mode=None):
-    if pad_mode:
-        x = np.pad(x, [(0, 0), (window.size // 2,) * 2], pad_mode)
-    return np.abs(np.fft.rfft(sliding_window_view(x, window.size, axis=-1)[:, ::hop] * window))
-
-
-def hann(length):
-    return scipy.signal.get_window("hann", length)
-
-
-def reference_filters(sample_rate, n_fft, n_mels, fmin=0, fmax=None, htk=False, norm="slaney"):
+def hugging_face_filters(sample_rate, n_fft, n_mels, fmin=0, fmax=None, htk=False, norm="slaney"):
     """Hugging Face's filter bank, which follows librosa's."""
     audio = pytest.importorskip("transformers.audio_utils")
     scale = "htk" if htk else "slaney"
@@ -34,64 +26,36 @@ def reference_filters(sample_rate, n_fft, n_mels, fmin=0, fmax=None, htk=False, 
     )
 
 
-def power_between(x, *bins):
-    return np.stack([(np.abs(np.fft.rfft(x)[..., a : b + 1]) ** 2).sum(-1) for a, b in bins], axis=-1)
+def defined(label, name, x, *arguments, ops=(), **options):
+    ours, theirs = getattr(features, name), getattr(reference, name)
+    calls = [lambda x, f=f: f(x, *arguments, **options) for f in (ours, theirs)]
+    return Case(label, *calls, (x,), ops, paths=None if ops else PLAIN)
 
 
 HTK = dict(fmin=50, fmax=3000, htk=True, norm=None)
+BANDS = [(0.3, 0.7), (0, np.inf), (1.01, 1.02), (1.07, 1.09), (90, 99)]
 CASES = [
-    Case(
-        "power",
-        lambda x: features.spectrogram(x, 400, 160),
-        lambda x: magnitudes(x, hann(400), 160) ** 2,
-        (X,),
-        ops=["frame_spectra"],
-    ),
-    Case(
-        "centred magnitude, short window",
-        lambda x: features.spectrogram(x, 50, 17, power=1, center=True, win_length=31),
-        lambda x: magnitudes(x, np.pad(hann(31), (9, 10)), 17, "constant"),
-        (X,),
-        paths=PLAIN,
-    ),
+    defined("power", "spectrogram", X, 400, 160, ops=["frame_spectra"]),
+    defined("short window", "spectrogram", X, 50, 17, power=1, center=True, win_length=31),
+    defined("reflected", "spectrogram", X, 51, 60, center=True, pad_mode="reflect"),
+    defined("mel", "mel_spectrogram", X, 16000, 400, 160, 80, ops=["frame_spectra", "sparse_map"]),
+    defined("band_power", "band_power", X, 170, BANDS),
+    defined("envelope", "envelope", X[:, :99].T, axis=0),
     Case(
         "logarithm, given window",
         lambda x, w: features.spectrogram(x, 9, 40, w, power=0.5, log=True),
-        lambda x, w: np.log(magnitudes(x, w, 40) ** 0.5 + 1e-8),
+        lambda x, w: reference.spectrogram(x, 9, 40, w, power=0.5, log=True),
         (X, RNG.uniform(0.5, 1, 9)),
         paths=PLAIN,
         tolerance=1e-4,
     ),
     Case(
-        "mel",
-        lambda x: features.mel_spectrogram(x, 16000, 400, 160, 80),
-        lambda x: magnitudes(x, hann(400), 160, "constant") ** 2 @ reference_filters(16000, 400, 80),
-        (X,),
-        ops=["frame_spectra", "sparse_map"],
-    ),
-    Case(
         "mel, HTK",
-        lambda x: features.mel_spectrogram(x, 8000, 120, 50, 12, power=1, center=False, **HTK),
-        lambda x: magnitudes(x, hann(120), 50) @ reference_filters(8000, 120, 12, **HTK),
+        partial(features.mel_spectrogram, sample_rate=8000, n_fft=120, hop_length=50, n_mels=12, **HTK),
+        lambda x: reference.spectrogram(x, 120, 50, center=True) @ hugging_face_filters(8000, 120, 12, **HTK),
         (X,),
         dtype=mx.float16,
         out_dtypes=[mx.float32],
-        paths=PLAIN,
-    ),
-    Case(
-        "band_power",
-        lambda x: features.band_power(
-            x, 170, [(0.3, 0.7), (0, np.inf), (1.01, 1.02), (1.07, 1.09), (90, 99)]
-        ),
-        lambda x: power_between(x, (3, 7), (0, 850), (10, 10), (11, 11), (850, 850)),
-        (X,),
-        paths=PLAIN,
-    ),
-    Case(
-        "envelope",
-        lambda x: features.envelope(x, axis=0),
-        lambda x: np.abs(scipy.signal.hilbert(x, axis=0)),
-        (X[:, :99].T,),
         paths=PLAIN,
     ),
 ]
@@ -140,7 +104,7 @@ def test_vmap_and_compile():
         return features.mel_spectrogram(x, 16000, 400, 160, 80)
 
     x = mx.array(X, mx.float32)
-    expected = magnitudes(wide(x), hann(400), 160, "constant") ** 2 @ reference_filters(16000, 400, 80)
+    expected = reference.spectrogram(wide(x), 400, 160, center=True) @ hugging_face_filters(16000, 400, 80)
     assert_close(mx.vmap(mel)(x), expected, 1e-5)
     assert_close(mx.compile(mel)(x), expected, 1e-5)
 

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from parity import Case, assert_close, on_path, parity, wide
-from scipy.spatial.distance import cdist
 
 import mlxbridge
 from mlxbridge import ops
 from mlxbridge.ops import tables
 from mlxbridge.ops.sums import long_sum
+from mlxbridge.reference import ops as reference
 
 RNG = np.random.default_rng(0)
 EAGER = ("portable", "cpu", "emulator", "cuda", "metal")
@@ -19,29 +19,16 @@ def noise(*shape):
     return RNG.standard_normal(shape)
 
 
-def quantized(x, scale, limit):
-    return scale * np.clip(np.sign(x) * np.floor(np.abs(x) / scale + 0.5), -limit, limit)
-
-
-def nearest(x, codebook, metric="sqeuclidean"):
-    indices = cdist(x.reshape(-1, x.shape[-1]), codebook, metric).argmin(1).reshape(x.shape[:-1])
-    return indices, codebook[indices]
-
-
-def interpolated(x, positions):
-    return np.apply_along_axis(lambda row: np.interp(positions, np.arange(row.size), row), -1, x)
-
-
 def norm_case(*shape):
     z = noise(*shape) + 1j * noise(*shape)
-    return Case(f"norm {shape}", ops.complex_norm_sq, lambda z: np.abs(z) ** 2, (z,), ["complex_norm_sq"])
+    return Case(f"norm {shape}", ops.complex_norm_sq, reference.complex_norm_sq, (z,), ["complex_norm_sq"])
 
 
 def resize_case(shape, size, dtype=mx.float32):
     return Case(
         f"interpolate {shape} to {size}",
         lambda x: ops.interpolate1d(x, size),
-        lambda x: interpolated(x, np.linspace(0, shape[-1] - 1, size)),
+        lambda x: reference.interpolate1d(x, size),
         (noise(*shape),),
         ["sparse_map"],
         dtype,
@@ -52,7 +39,7 @@ def codebook_case(shape, codes, metric, dtype=mx.float32):
     return Case(
         f"codebook {metric} {shape} in {codes}",
         lambda x, c: ops.vector_quantize(x, c, metric)[1],
-        lambda x, c: nearest(x, c, "cosine" if metric == "cosine" else "sqeuclidean")[1],
+        lambda x, c: reference.vector_quantize(x, c, metric)[1],
         (noise(*shape), noise(codes, shape[-1])),
         ["nearest_code"],
         dtype,
@@ -74,7 +61,7 @@ CASES = [
     Case(
         "quantize per channel",
         lambda x: ops.fake_quantize(x, SCALES, bits=4, axis=1),
-        lambda x: quantized(x, SCALES[:, None], 7),
+        lambda x: reference.fake_quantize(x, SCALES, bits=4, axis=1),
         (noise(2, 3, 500),),
         ["fake_quantize"],
         grad=(),
@@ -82,7 +69,7 @@ CASES = [
     Case(
         "quantize with its own scales",
         lambda x: ops.fake_quantize(x, bits=3, axis=-1),
-        lambda x: quantized(x, np.abs(x).max(0) / 3, 3),
+        lambda x: reference.fake_quantize(x, bits=3, axis=-1),
         (noise(5, 7),),
         ["fake_quantize"],
         grad=(),
@@ -134,9 +121,12 @@ def test_codebook_ties_offsets_and_nan(path):
     with on_path(path):
         indices, _ = ops.vector_quantize(x, codebook)
         assert indices.dtype == mx.int32
-        assert indices.tolist() == nearest(x, codebook)[0].tolist()
+        assert indices.tolist() == reference.vector_quantize(x, codebook)[0].tolist()
         codebook[0] = x[0] = np.nan
-        assert ops.vector_quantize(x, codebook)[0].tolist() == [0, *nearest(x[1:], codebook[1:])[0] + 1]
+        assert ops.vector_quantize(x, codebook)[0].tolist() == [
+            0,
+            *reference.vector_quantize(x[1:], codebook[1:])[0] + 1,
+        ]
 
 
 @pytest.mark.parametrize("path", ["portable", "cpu"])
@@ -151,29 +141,30 @@ def test_codebook_memory_does_not_grow_as_rows_times_codes(path):
 
 @given(length=st.integers(1, 40), size=st.integers(1, 40), corners=st.booleans())
 def test_interpolation_positions(length, size, corners):
-    j = np.arange(size)
-    positions = j * (length - 1) / max(size - 1, 1) if corners else (2 * j + 1) * length / (2 * size) - 0.5
     x = np.random.default_rng(size).standard_normal(length).astype(np.float32)
-    assert_close(ops.interpolate1d(x, size, "linear", corners), interpolated(x, positions), 1e-6)
-    assert_close(
-        ops.interpolate1d(x, size, "nearest", corners), interpolated(x, np.floor(positions + 0.5)), 0
-    )
+    for mode in ("linear", "nearest"):
+        assert_close(
+            ops.interpolate1d(x, size, mode, corners), reference.interpolate1d(x, size, mode, corners), 1e-6
+        )
 
 
 @pytest.mark.parametrize("path", ["portable", "cpu"])
 def test_interpolation_of_long_and_spoiled_signals(path):
     x = noise(300_001).astype(np.float32)
     with on_path(path):
-        assert_close(ops.interpolate1d(x, 70_001), interpolated(x, np.linspace(0, 300_000, 70_001)), 1e-6)
+        assert_close(ops.interpolate1d(x, 70_001), reference.interpolate1d(x, 70_001), 1e-6)
         assert_close(ops.interpolate1d([1, np.nan, np.inf], 5), [1, np.nan, np.nan, np.nan, np.inf], 0)
 
 
 def test_vmap_and_compile():
     x, codebook = mx.array(noise(3, 4, 5), mx.float32), mx.array(noise(9, 5), mx.float32)
     for function, expected in [
-        (lambda x: ops.vector_quantize(x, codebook)[0], nearest(wide(x), wide(codebook))[0]),
-        (lambda x: ops.fake_quantize(x, 0.25), quantized(wide(x), 0.25, 127)),
-        (lambda x: ops.interpolate1d(x, 9), interpolated(wide(x), np.arange(9) / 2)),
+        (
+            lambda x: ops.vector_quantize(x, codebook)[0],
+            reference.vector_quantize(wide(x), wide(codebook))[0],
+        ),
+        (lambda x: ops.fake_quantize(x, 0.25), reference.fake_quantize(wide(x), 0.25)),
+        (lambda x: ops.interpolate1d(x, 9), reference.interpolate1d(wide(x), 9)),
         (lambda x: ops.complex_norm_sq(x + 2j * x), 5 * wide(x) ** 2),
     ]:
         assert_close(mx.vmap(function)(x), expected, 1e-6)
