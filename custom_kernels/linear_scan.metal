@@ -1,8 +1,9 @@
 #include "pack.h"
 #include "linear_scan.h"
 // Scans the middle axis of b [outer, length, inner]; a may have size 1 in the first two. A group takes
-// `span` steps of its columns, RUN steps a thread at a time, starting from `initial` (zero without INITIAL) or from the `ends`
-// of the span before. Groups: (ACROSS columns, counted through all of outer; span).
+// `span` steps of its columns, RUN steps a thread at a time, starting from `initial` (zero without INITIAL) or
+// from the `ends` of the span before.
+// Groups: (ACROSS columns, counted through all of outer; span).
 //
 // SUMMARY: only reduce each span to one step, written to `extra` (a) and `h` (b).
 // ADJOINT: the gradient's scan, which starts from zero and takes each factor conjugated and one step
@@ -20,7 +21,8 @@ const int begin = id.y * span, count = min(span, length - begin), origin = REVER
 const long stride = REVERSE ? -inner : inner, a_stride = a_shape[1] > 1 ? stride : 0;
 const size_t start = (size_t(row) * length + origin) * inner + column;
 const size_t own_span = (size_t(row) * spans + id.y) * inner + column;
-const auto factors = a + (size_t(a_shape[0] > 1 ? row : 0) * a_shape[1] + (a_shape[1] > 1 ? origin : 0)) * inner + column;
+const size_t a_row = a_shape[0] > 1 ? row : 0, a_origin = a_shape[1] > 1 ? origin : 0;
+const auto factors = a + (a_row * a_shape[1] + a_origin) * inner + column;
 const Pack<WIDTH> given = read_pack<WIDTH>(initial + size_t(row) * inner + column, INITIAL ? width : 0);
 
 // Everything so far, as one step from the start of the span.

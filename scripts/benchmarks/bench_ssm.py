@@ -93,7 +93,7 @@ def update_row(work, inputs, target, train=False, timer=latency):
 
 def update_rows():
     if not ON_GPU:
-        yield update_row("prefill, B 1, L 2048, H 24", update_inputs(1, 2048, 24), "4×")
+        yield update_row("prefill, B 1, L 1024, H 24", update_inputs(1, 1024, 24), "4×")
         yield update_row("forward and backward, B 1, L 512, H 24", update_inputs(1, 512, 24), "", train=True)
         yield update_row("decode step, B 1, H 80", update_inputs(1, 1, 80), "4×")
         yield update_row("decode step, B 8, H 80", update_inputs(8, 1, 80), "4×")
