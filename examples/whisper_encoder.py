@@ -1,6 +1,7 @@
 """openai/whisper-tiny's encoder with its log-mel front end, as one Core ML package that takes a waveform.
 
-It is checked against the PyTorch original, fed by Hugging Face's own feature extractor.
+It is checked against the PyTorch original, fed by Hugging Face's own feature extractor. In the
+simulator, the search for the ops that need float32 takes some minutes.
 
 pip install '.[examples]' && python examples/whisper_encoder.py [--audio FILE.wav] [-o whisper.mlpackage]
 """
@@ -20,9 +21,7 @@ from mlxbridge import features, signal
 MODEL = "openai/whisper-tiny"
 RATE, SAMPLES = 16_000, 30 * 16_000
 WIDTH, HEADS = 384, 6
-# The largest error as a share of the peak, and in RMS. The encoder turns a few frames into huge outliers,
-# and float16 moves those by some percent; a tighter tolerance would push layers off the Neural Engine.
-LIMITS = {"float16": (0.1, 1e-2), "float32": (1e-3, 1e-4)}
+LIMIT = 2e-2
 
 
 def log_mel(waveform: mx.array) -> mx.array:
@@ -104,14 +103,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--audio", help="a WAV file to check with (default: a synthetic voice)")
     parser.add_argument("-o", "--output", default="whisper.mlpackage")
-    parser.add_argument("--precision", choices=LIMITS, default="float16")
     options = parser.parse_args()
-    tolerance, rms_limit = LIMITS[options.precision]
     waveform = thirty_seconds(recording(options.audio) if options.audio else humming(seed=1))
     original = WhisperModel.from_pretrained(MODEL).encoder
 
+    # The encoder turns a few frames into huge outliers, so conversion keeps part of it in float32.
     example = mx.array(thirty_seconds(humming(seed=0)))
-    program = mlxbridge.convert(ported(original), example, precision=options.precision, tolerance=tolerance)
+    program = mlxbridge.convert(ported(original), example, progress=print)
     program.save(options.output)
     print(program.report)
 
@@ -122,8 +120,8 @@ def main() -> None:
     error = np.abs(result - expected).max() / np.abs(expected).max()
     rms = np.linalg.norm(result - expected) / np.linalg.norm(expected)
     print(f"{options.output} differs from PyTorch by at most {error:.1e} of the peak, and {rms:.1e} in RMS.")
-    if not (error <= tolerance and rms <= rms_limit):
-        raise SystemExit(f"The limits are {tolerance} and {rms_limit}.")
+    if not error <= LIMIT:
+        raise SystemExit(f"That is more than {LIMIT}.")
 
 
 if __name__ == "__main__":
