@@ -19,7 +19,8 @@ def as_float(x: ArrayLike, name: str, *, allow_complex: bool = False) -> mx.arra
             raise TypeError(f"{name} must hold numbers, not {host.dtype}")
         narrow = np.complex64 if host.dtype.kind == "c" else np.float32
         # In C order, because MLX takes no negative strides.
-        x = mx.array(np.asarray(host, np.float16 if host.dtype == np.float16 else narrow, order="C"))
+        dense: Any = np.asarray(host, np.float16 if host.dtype == np.float16 else narrow, order="C")
+        x = mx.array(dense)
     dtype = x.dtype
     if dtype in FLOATS:
         return x

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, cast
 
 import mlx.core as mx
@@ -134,10 +134,9 @@ def _transformable(
         _note(name, "portable")
         return tuple(portable(*arrays))
 
-    @run.vjp
-    def _(primals: Any, cotangents: Arrays, outputs: Arrays) -> Arrays:
-        arrays = _as_tuple(primals)
-        count, end = len(arrays), len(arrays) + len(outputs)
+    @cache
+    def gradient(count: int, end: int) -> Form:
+        """A function of the operands, then the cotangents from `count` on, then the outputs from `end` on."""
 
         def by_portable(*args: mx.array) -> Arrays:
             return tuple(mx.vjp(portable, list(args[:count]), list(args[count:end]))[1])
@@ -147,8 +146,12 @@ def _transformable(
             return backward(args[:count], args[count:end], args[end:])
 
         # The backward kernel is an op too, so that it has second derivatives and can be mapped.
-        rule = _transformable(f"{name}.backward", target, by_portable, by_kernel) if backward else by_portable
-        return rule(*arrays, *cotangents, *outputs)
+        return _transformable(f"{name}.backward", target, by_portable, by_kernel) if backward else by_portable
+
+    @run.vjp
+    def _(primals: Any, cotangents: Arrays, outputs: Arrays) -> Arrays:
+        arrays = _as_tuple(primals)
+        return gradient(len(arrays), len(arrays) + len(outputs))(*arrays, *cotangents, *outputs)
 
     @run.jvp
     def _(primals: Any, tangents: Any) -> Arrays:

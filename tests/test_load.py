@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-import pytest
 import scipy.signal
 from parity import assert_close, on_path, wide
 
@@ -44,7 +43,6 @@ def convert_models(seed):
         assert_close(mlxbridge.convert(model, x, precision="float32")(2 * x), wide(model(2 * x)), 1e-4)
 
 
-@pytest.mark.filterwarnings("ignore::mlxbridge.coreml.runner.SimulatorWarning")
 def test_eight_threads_call_ops_and_convert():
     with ThreadPoolExecutor(8) as pool:
         for job in [pool.submit(convert_models if seed % 2 else call_ops, seed) for seed in range(8)]:

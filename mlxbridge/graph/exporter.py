@@ -27,7 +27,10 @@ class NotExportable(ConversionError):
     """The graph holds a primitive that MLX's exporter does not describe."""
 
     def __init__(self, primitive: str) -> None:
-        super().__init__(f"MLX cannot export its {primitive} primitive, so the function cannot be captured")
+        super().__init__(
+            f"MLX cannot export its {primitive} primitive, so the function cannot be captured. If it calls "
+            "mx.linalg.solve or the like through functools.partial, call that directly."
+        )
         self.primitive = primitive
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from mlxbridge.coreml import COMPRESSIONS
 from mlxbridge.errors import ConversionError
 from mlxbridge.graph.float16 import mark_float32
 from mlxbridge.runtime import manifest
@@ -20,6 +21,7 @@ Progress = Callable[[str], object]
 
 # Compression loses accuracy on request, so by default only a result that is lost altogether is refused.
 _COMPRESSED_TOLERANCE = 0.5
+_LOSSY = tuple(name for name in COMPRESSIONS if name != "keep")
 
 
 def convert(
@@ -78,24 +80,49 @@ def convert_functions(
     if precision == "float16":
         for draft in drafts.values():
             mark_float32(draft.graph)
+    if not verify:
+        progress("Writing")
+        return build(drafts, settings)
+    checkers = {name: Checker(draft) for name, draft in drafts.items()}
+    if compression in _LOSSY:
+        # The loose tolerance of compression must not hide what float16 does.
+        _verified(checkers, _settings(precision, tolerance, None, {}), progress)
+        progress("Compressing")
+        return _with_report(build(drafts, settings), checkers)
+    return _verified(checkers, settings, progress)
+
+
+def _verified(checkers: Mapping[str, Checker], settings: Settings, progress: Progress) -> Program:
+    """Write the program and check it, keeping ops in float32 where float16 fails."""
+    drafts = {name: checker.draft for name, checker in checkers.items()}
     progress("Writing")
     program = build(drafts, settings)
-    if not verify:
-        return program
     progress("Verifying")
-    checkers = {name: Checker(draft) for name, draft in drafts.items()}
-    reports = {name: checkers[name].check(program[name]) for name in drafts}
+    reports = _reports(program, checkers)
     failing = [name for name, report in reports.items() if not report.ok and drafts[name].native_nodes]
-    if failing and precision == "float16":
-        progress("Finding the ops that need float32")
-        for name in failing:
-            repair(drafts[name], partial(_trial, checkers[name], settings))
-        program = build(drafts, settings)
-        reports = {name: checkers[name].check(program[name]) for name in drafts}
+    if not failing or settings.precision != "float16":
+        return _with_report(program, checkers, reports)
+    progress("Finding the ops that need float32")
+    for name in failing:
+        repair(drafts[name], partial(_trial, checkers[name], settings))
+    return _with_report(build(drafts, settings), checkers)
+
+
+def _reports(program: Program, checkers: Mapping[str, Checker]) -> dict[str, Report]:
+    return {name: checker.check(program[name]) for name, checker in checkers.items()}
+
+
+def _with_report(
+    program: Program, checkers: Mapping[str, Checker], reports: Mapping[str, Report] | None = None
+) -> Program:
+    """The program with its report, or an error if it disagrees with MLX."""
+    reports = reports or _reports(program, checkers)
     for name, report in reports.items():
         if not report.ok:
             explained = replace(checkers[name].explained(program[name], report), kept_float32=[])
-            raise ConversionError(f"Conversion{f' of {name}' if len(drafts) > 1 else ''} failed. {explained}")
+            raise ConversionError(
+                f"Conversion{f' of {name}' if len(reports) > 1 else ''} failed. {explained}"
+            )
     return replace(program, report=_merged(reports))
 
 
@@ -109,7 +136,7 @@ def _settings(
 ) -> Settings:
     check_precision(precision)
     if tolerance is None:
-        tolerance = TOLERANCES[precision] if compression is None else _COMPRESSED_TOLERANCE
+        tolerance = _COMPRESSED_TOLERANCE if compression in _LOSSY else TOLERANCES[precision]
     if not 0 <= tolerance < float("inf"):
         raise ValueError(f"tolerance must be finite and not negative, not {tolerance}")
     if manifest.FORMAT in metadata or not all(isinstance(x, str) for item in metadata.items() for x in item):

@@ -8,8 +8,8 @@ import mlx.core as mx
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Op
+from mlxbridge.ssm.arguments import Shape, rates, require_groups, require_shape
 
-Shape = tuple[int, ...]
 Limits = tuple[float, float]
 
 _KERNEL = Kernel(
@@ -51,15 +51,11 @@ def ssm_step(
 def _check_shapes(x: Shape, a: Shape, b: Shape, c: Shape, dt: Shape, state: Shape) -> None:
     if len(x) < 2:
         raise ValueError(f"x must be [..., H, P], got shape {x}")
-    batch, (heads, width) = x[:-2], x[-2:]
-    if len(b) - len(batch) not in (1, 2) or b[: len(batch)] != batch:
-        raise ValueError(f"b must be [..., N] or [..., G, N] with the batch axes {batch} of x, got shape {b}")
-    if len(b) == len(x) and (not b[-2] or heads % b[-2]):
-        raise ValueError(f"the {b[-2]} groups of b do not divide the {heads} heads of x")
-    wanted = {"a": (a, (heads,)), "c": (c, b), "dt": (dt, x[:-1]), "state": (state, (*x[:-1], b[-1], width))}
-    for name, (shape, expected) in wanted.items():
-        if shape != expected:
-            raise ValueError(f"{name} must have shape {expected} to go with x {x} and b {b}, got {shape}")
+    heads, width = x[-2:]
+    require_groups(b, c, x[:-2], heads)
+    require_shape("a", a, (heads,))
+    require_shape("dt", dt, x[:-1])
+    require_shape("state", state, (*x[:-1], b[-1], width))
 
 
 def _portable(
@@ -75,10 +71,10 @@ def _portable(
 ) -> tuple[mx.array, mx.array]:
     groups = b.shape[-2] if b.ndim == x.ndim else 1
     heads = (math.prod(x.shape[:-2]) * groups, x.shape[-2] // groups)
+    if limits and dt_bias is not None:
+        a, dt = rates(a, dt, dt_bias, limits=limits)
     wide, a, b, c, dt = (array.astype(mx.float32) for array in (x, a, b, c, dt))
     n_axis, p_axis = (-1, -2) if limits else (-2, -1)
-    if limits and dt_bias is not None:
-        a, dt = -mx.exp(a), mx.clip(mx.logaddexp(dt + dt_bias.astype(mx.float32), 0), *limits)
     b, c = (mx.expand_dims(array.reshape(heads[0], 1, array.shape[-1]), p_axis) for array in (b, c))
     drive = mx.expand_dims((dt[..., None] * wide).reshape(*heads, x.shape[-1]), n_axis)
     after = mx.exp(a * dt).reshape(*heads, 1, 1) * state.reshape(*heads, *state.shape[-2:]) + b * drive

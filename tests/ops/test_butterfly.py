@@ -8,19 +8,9 @@ from hypothesis import strategies as st
 from parity import KERNEL_PATHS, Case, assert_close, on_path, parity
 
 from mlxbridge.ops.butterfly import fft_butterfly_stage
+from mlxbridge.reference.ops import fft_butterfly_stage as oracle
 
 MLX_PATHS = ("portable", *KERNEL_PATHS)
-
-
-def oracle(z, gate, rev, tw_re, tw_im, stage):
-    z = z[..., ::2] + 1j * z[..., 1::2]
-    span, out = 2**stage, z.copy()
-    for j in np.flatnonzero(gate):
-        i = 2 * span * (j // span) + j % span
-        t = (tw_re[j] + 1j * tw_im[j]) * z[..., i + span]
-        results = z[..., i] + t, z[..., i] - t
-        out[..., i], out[..., i + span] = results[::-1] if rev[j] >= 0.5 else results
-    return np.stack([out.real, out.imag], axis=-1).reshape(*z.shape[:-1], -1)
 
 
 def inputs(batch, n, seed=0):

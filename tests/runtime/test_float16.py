@@ -144,3 +144,17 @@ def test_compression_reports_size_and_error():
     plain, compressed = (mlxbridge.convert(layer, x, compression=c).report for c in (None, "int8"))
     assert compressed.size < 0.6 * plain.size
     assert plain.error < compressed.error < 0.03
+
+
+@pytest.mark.parametrize("compression", ["keep", "int8"])
+def test_compression_does_not_hide_what_float16_loses(compression):
+    weight = mx.random.normal((64, 64), key=mx.random.key(0)) / 8
+
+    def centred(x):
+        shifted = x @ weight + 300  # float16 steps by a quarter here
+        return shifted - shifted.mean(-1, keepdims=True)
+
+    x = mx.random.normal((4, 64), key=mx.random.key(1))
+    program = mlxbridge.convert(centred, x, compression=compression)
+    assert program.report.kept_float32
+    assert mx.abs(program(x) - centred(x)).max() < 0.015 * mx.abs(centred(x)).max()

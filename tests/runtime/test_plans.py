@@ -79,3 +79,9 @@ def test_a_function_without_inputs_stays_in_mlx():
     program = mlxbridge.convert(lambda: A + 1)
     assert program.plan.is_hybrid
     assert mx.array_equal(program(), A + 1)
+
+
+def test_a_solve_inside_a_partial_is_refused_with_the_remedy():
+    solve = partial(mx.linalg.solve, stream=mx.cpu)
+    with pytest.raises(mlxbridge.ConversionError, match="call that directly"):
+        mlxbridge.convert(lambda a: solve(a, a), mx.eye(4))

@@ -7,15 +7,8 @@ from parity import KERNEL_PATHS, Case, assert_close, on_path, parity, wide
 
 from mlxbridge.msl import builtin
 from mlxbridge.op import recording
+from mlxbridge.reference.ssm import ssm_step as oracle
 from mlxbridge.ssm.step import STEP, ssm_step
-
-
-def oracle(x, a, b, c, dt, state):
-    if b.ndim < x.ndim:
-        b, c = b[..., None, :], c[..., None, :]
-    b, c = (np.repeat(v, x.shape[-2] // v.shape[-2], axis=-2) for v in (b, c))
-    state = np.exp(a * dt)[..., None, None] * state + np.einsum("...h,...hn,...hp->...hnp", dt, b, x)
-    return np.einsum("...hn,...hnp->...hp", c, state), state
 
 
 def mlx_lm_oracle(x, a_log, b, c, dt, state, d, dt_bias):
@@ -113,8 +106,8 @@ def test_empty_batch():
     [
         (0, (4,), "x must be"),
         (1, (3,), r"a must have shape \(4,\)"),
-        (2, (3, 5), "b must be"),
-        (2, (2, 3, 5), "3 groups of b do not divide the 4 heads"),
+        (2, (3, 5), "b must have shape"),
+        (2, (2, 3, 5), "3 groups of b must divide the 4 heads"),
         (3, (2, 6), "c must have shape"),
         (4, (4,), "dt must have shape"),
         (5, (2, 4, 6, 5), r"state must have shape \(2, 4, 5, 6\)"),
