@@ -1,4 +1,4 @@
-"""How every public function takes its array arguments."""
+"""How every public function takes its array arguments, and evaluates them."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -30,3 +30,8 @@ def as_float(x: ArrayLike, name: str, *, allow_complex: bool = False) -> mx.arra
         return x
     # Only the CPU can read float64.
     return x.astype(mx.float32, stream=mx.cpu if dtype == mx.float64 else None)
+
+
+def evaluate(tree: Any) -> None:
+    """`mx.eval` for any dtype. MLX waits on its first array's stream, and a GPU's refuses float64."""
+    mx.eval(mx.zeros(1, stream=mx.cpu), tree)

@@ -11,6 +11,7 @@ from mlxbridge.ops.norm import complex_norm_sq
 from mlxbridge.ops.precision import in_float32
 from mlxbridge.ops.sums import long_sum
 from mlxbridge.signal.fourier import hilbert
+from mlxbridge.signal.half_spectrum import rfft
 from mlxbridge.signal.segments import checked_rate
 
 # An edge that falls on a bin includes it, though its frequency was rounded on the way here.
@@ -31,7 +32,7 @@ def band_power(x: ArrayLike, fs: float, bands: Sequence[tuple[float, float]] | n
     ranges = [_bins(low, high) for low, high in np.clip(edges * length / fs, 0, length // 2)]
 
     def powers(x: mx.array) -> mx.array:
-        spectrum = mx.fft.rfft(x.astype(mx.float32))
+        spectrum = rfft(x)
         return mx.stack([long_sum(complex_norm_sq(spectrum[..., bins])) for bins in ranges], axis=-1)
 
     return in_float32("band_power", powers, x)

@@ -9,6 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxbridge import op
+from mlxbridge.arrays import evaluate
 from mlxbridge.errors import ConversionError
 from mlxbridge.graph.custom import CustomFunctions, Mode, NeedsMode
 from mlxbridge.graph.exporter import (
@@ -85,7 +86,7 @@ def run_guarded(fn: FlatFunction, inputs: Sequence[mx.array]) -> list[mx.array]:
     """Evaluate `fn` for real, with the same care for its inputs and modules as tracing takes."""
     with _guarding_state(None):
         outputs = _as_list(fn(*map(alias, inputs)))
-        mx.eval(outputs)
+        evaluate(outputs)
     return outputs
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxbridge.arrays import evaluate
 from mlxbridge.graph.exporter import are_casts, same_arrays
 from mlxbridge.graph.recorder import Recorder, Scope, alias
 
@@ -117,12 +118,14 @@ def _is_users_method(module: nn.Module, name: str) -> bool:
 
 
 def differs(now: mx.array | None, before: mx.array) -> bool:
-    return now is None or not _evaluates([now, before]) or not mx.array_equal(now, before, equal_nan=True)
+    if now is None or not _evaluates([now, before]):
+        return True
+    return not mx.array_equal(now, before, equal_nan=True, stream=mx.cpu)
 
 
 def _evaluates(tree: Any) -> bool:
     """Evaluate `tree`, unless it depends on the trace's placeholders."""
     with suppress(ValueError, RuntimeError):
-        mx.eval(tree)
+        evaluate(tree)
         return True
     return False

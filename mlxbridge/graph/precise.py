@@ -6,6 +6,7 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.arrays import evaluate
 from mlxbridge.graph.ir import Node, Value
 from mlxbridge.graph.primitives import HALVES
 from mlxbridge.graph.replay import run_node
@@ -17,14 +18,16 @@ def run_precisely(node: Node, operands: Sequence[mx.array]) -> list[mx.array]:
     """A `run` for `replay` and `steps`. It evaluates, so that one widened weight exists at a time."""
     if node.op in _READS_BITS:
         return run_node(node, [x.astype(value.dtype) for x, value in zip(operands, node.inputs, strict=True)])
-    if node.op == "Linear" and mx.default_device() == mx.cpu:
+    if node.op == "Linear":
         # On Linux, NumPy's matrix product is many times faster than MLX's.
         x, weight, *bias = (np.asarray(_wide(x)) for x in operands)
         with np.errstate(all="ignore"):
             return [mx.array(sum(bias, x @ weight.T), _wide_dtype(node.output.dtype))]
     outputs = tuple(Value(y.shape, _wide_dtype(y.dtype)) for y in node.outputs)
-    results = run_node(replace(node, outputs=outputs), list(map(_wide, operands)))
-    mx.eval(results)
+    # A GPU may round the operands of a float32 matrix product.
+    with mx.stream(mx.cpu):
+        results = run_node(replace(node, outputs=outputs), list(map(_wide, operands)))
+    evaluate(results)
     return results
 
 

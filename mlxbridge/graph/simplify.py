@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxbridge.arrays import evaluate
 from mlxbridge.graph.capture import capture
 from mlxbridge.graph.ir import Graph, Node, Value
 from mlxbridge.graph.primitives import BROADCASTING, HALVES, RESHAPES, UNARY
@@ -27,7 +28,7 @@ def simplify(graph: Graph, keep: Collection[str] = ()) -> Graph:
     builder = _Builder(keep)
     graph = Graph(graph.inputs, builder.nodes, builder.inline(graph, graph.inputs)).pruned()
     constants = {v for node in graph.nodes for v in node.inputs if v.is_constant and v.size <= _SMALL}
-    mx.eval([value.data for value in constants])
+    evaluate([value.data for value in constants])
     return graph
 
 

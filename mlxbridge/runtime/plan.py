@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.arrays import evaluate
 from mlxbridge.coreml.reader import Feature
 from mlxbridge.coreml.runner import CoreMLModel, open_model
 from mlxbridge.coreml.simulator import Simulator
@@ -47,7 +48,7 @@ class MLXSegment(Segment):
     def __post_init__(self) -> None:
         # A lazy array can be evaluated only by the thread that made it.
         read = [value for node in self.graph.nodes for value in node.inputs]
-        mx.eval([value.data for value in read + self.graph.outputs])
+        evaluate([value.data for value in read + self.graph.outputs])
 
     def run(self, inputs: Sequence[mx.array]) -> list[mx.array]:
         return replay(self.graph, inputs)

@@ -61,7 +61,10 @@ class Checker:
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
         self._expected = list(map(on_host, _results_in_mlx(draft)))
-        self._is_half = any(y.dtype in HALVES for node in draft.graph.nodes for y in node.outputs)
+        # A GPU may round the operands of a float32 matrix product to half precision.
+        self._is_rough = mx.default_device() != mx.cpu or any(
+            y.dtype in HALVES for node in draft.graph.nodes for y in node.outputs
+        )
         self._unordered = _unordered(draft.graph)
 
     @cached_property
@@ -72,7 +75,7 @@ class Checker:
         """The error of output `i`, against MLX's result or else against one that is as right."""
         found = error_of(result, self._expected[i])
         is_unordered = self.draft.graph.outputs[i] in self._unordered
-        if found > tolerance and (self._is_half or is_unordered):
+        if found > tolerance and (self._is_rough or is_unordered):
             # In half precision MLX may be further from the truth than the program is.
             other = self._replayed[i]
             if is_unordered or error_of(other, self._expected[i]) <= _WORST_ROUNDING:

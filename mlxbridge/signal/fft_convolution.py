@@ -12,6 +12,7 @@ from mlxbridge.ops.tables import cached
 from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, library
 from mlxbridge.signal.extension import excerpt
 from mlxbridge.signal.frames import launch_overlap_add
+from mlxbridge.signal.half_spectrum import aligned
 from mlxbridge.signal.rows import by_parts
 
 Axes = tuple[int, ...]
@@ -92,7 +93,10 @@ def _whole(a: Values, b: Values, axes: Axes) -> mx.array:
 
 
 def _spectrum(x: mx.array, sizes: Axes, axes: Axes, real: bool) -> mx.array:
-    return (mx.fft.rfftn if real else mx.fft.fftn)(x, sizes, axes)
+    if not real:
+        return mx.fft.fftn(x, sizes, axes)
+    padded = any(size > x.shape[axis] for size, axis in zip(sizes, axes, strict=True))
+    return mx.fft.rfftn(x if padded else aligned(x), sizes, axes)
 
 
 @cached

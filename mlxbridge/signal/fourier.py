@@ -10,7 +10,7 @@ import numpy as np
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.ops.precision import in_float32
 from mlxbridge.ops.tables import cached
-from mlxbridge.signal.half_spectrum import analytic_signal, inverse_rfft
+from mlxbridge.signal.half_spectrum import analytic_signal, inverse_rfft, rfft
 from mlxbridge.signal.rows import to_rows
 from mlxbridge.signal.segments import evenly_spaced
 from mlxbridge.signal.windows import WindowLike, hashable, named_window
@@ -27,7 +27,7 @@ def hilbert(x: ArrayLike, N: int | None = None, axis: int = -1) -> mx.array:
         raise ValueError("N must be positive.")
 
     def analytic(x: mx.array) -> mx.array:
-        return analytic_signal(mx.fft.rfft(x.astype(mx.float32), n=size), size)
+        return analytic_signal(rfft(x, size), size)
 
     return restore(in_float32("hilbert", analytic, rows))
 
@@ -62,7 +62,7 @@ def resample(
 
 
 def _resample_real(x: mx.array, num: int, weights: mx.array | None) -> mx.array:
-    spectrum = mx.fft.rfft(x)
+    spectrum = rfft(x)
     if weights is not None:
         mirrored = mx.concatenate([weights[:1], weights[:0:-1]])
         spectrum = spectrum * ((weights + mirrored)[: spectrum.shape[1]] / 2)

@@ -21,6 +21,18 @@ def mirror_counts(size: int, gain: float = 1.0) -> mx.array:
     return mx.array(gain * np.where(2 * np.arange(size // 2 + 1) % size == 0, 1, 2), mx.float32)
 
 
+def aligned(x: mx.array) -> mx.array:
+    """`x` for a real FFT, since cuFFT refuses a view that starts at an odd element."""
+    # An array that an op reads twice cannot lend the result its buffer.
+    return mx.maximum(x, x) if mx.cuda.is_available() else x
+
+
+def rfft(x: mx.array, size: int | None = None) -> mx.array:
+    """Of the last axis, in float32."""
+    x, size = x.astype(mx.float32), x.shape[-1] if size is None else size
+    return mx.fft.rfft(x if size > x.shape[-1] else aligned(x), n=size)
+
+
 def inverse_rfft(spectra: mx.array, size: int, gains: mx.array | None = None) -> mx.array:
     """`irfft` of [batch, ..., bins], or of as many bins as there are real `gains`, times those.
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from math import pi, prod
 
 import mlx.core as mx
+import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.ops.precision import in_float32
@@ -99,8 +100,10 @@ def spectrogram(
     def spectra(rows: mx.array) -> mx.array:
         z = transform(rows, taper.scaled(scaling, fs), output)
         if mode in ("angle", "phase"):
-            # Adding zero turns −0 into +0, so that a negative real number has the angle +π.
-            angles = mx.arctan2(z.imag + 0.0, z.real)
+            # Where a real signal's bins are real, an FFT leaves noise of either sign, or −0, in place of the
+            # +0 that gives a negative number the angle +π.
+            is_real = (2 * np.arange(z.shape[-1]) % transform.nfft == 0) & (rows.dtype != mx.complex64)
+            angles = mx.arctan2(mx.where(mx.array(is_real), 0.0, z.imag + 0.0), z.real)
             return _unwrapped(angles) if mode == "phase" else angles
         return mx.abs(z) if mode == "magnitude" else z
 

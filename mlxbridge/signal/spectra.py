@@ -13,7 +13,7 @@ from mlxbridge.ops.tables import integers
 from mlxbridge.signal import tile_fft
 from mlxbridge.signal.extension import extend
 from mlxbridge.signal.frames import frame, frame_count, launch_overlap_add
-from mlxbridge.signal.half_spectrum import inverse_rfft, mirror_counts
+from mlxbridge.signal.half_spectrum import inverse_rfft, mirror_counts, rfft
 from mlxbridge.signal.trend import remove_trend
 
 Output = Literal["complex", "power", "summed power"]
@@ -67,7 +67,10 @@ class Transform(NamedTuple):
 def _portable(x: mx.array, window: mx.array, *, transform: Transform, output: Output) -> Arrays:
     frames = frame(extend(x, *transform.zeros(window), "constant"), window.size, transform.hop)
     frames = transform.trend(frames) if callable(transform.trend) else remove_trend(frames, transform.trend)
-    spectra = (mx.fft.rfft if transform.one_sided else mx.fft.fft)(frames * window, n=transform.nfft)
+    # Only frames that lie end to end can lend their product a buffer that starts anywhere.
+    end_to_end = transform.one_sided and (transform.hop == window.size or frames.shape[1] == 1)
+    forward = rfft if end_to_end else mx.fft.rfft if transform.one_sided else mx.fft.fft
+    spectra = forward(frames * window, transform.nfft)
     if output == "complex":
         return (spectra,)
     power = complex_norm_sq(spectra)

@@ -132,7 +132,8 @@ def test_codebook_ties_offsets_and_nan(path):
 @pytest.mark.parametrize("path", ["portable", "cpu"])
 def test_codebook_memory_does_not_grow_as_rows_times_codes(path):
     x, codebook = mx.array(noise(16000, 1), mx.float32), mx.array(noise(4096, 1), mx.float32)
-    with on_path(path):
+    # On the CPU, since a GPU frees temporaries only after each batch of launches.
+    with mx.stream(mx.cpu), on_path(path):
         mx.reset_peak_memory()
         before = mx.get_active_memory()
         mx.eval(ops.vector_quantize(x, codebook))

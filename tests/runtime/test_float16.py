@@ -158,3 +158,16 @@ def test_compression_does_not_hide_what_float16_loses(compression):
     program = mlxbridge.convert(centred, x, compression=compression)
     assert program.report.kept_float32
     assert mx.abs(program(x) - centred(x)).max() < 0.015 * mx.abs(centred(x)).max()
+
+
+def test_float32_is_not_held_to_a_gpus_rounded_products():
+    weights = mx.random.normal((24, 64, 64), key=mx.random.key(0)) / 8
+
+    def deep(x):
+        for weight in weights:
+            x = x @ weight
+        return x
+
+    x = mx.random.normal((64, 64), key=mx.random.key(1))
+    program = mlxbridge.convert(deep, x, precision="float32", tolerance=1e-4)
+    assert_close(program(x), np.linalg.multi_dot([wide(x), *wide(weights)]), 1e-5)

@@ -11,6 +11,13 @@ VOLUME = mx.random.normal((1, 4, 5, 5, 2), key=mx.random.key(1))
 FILTERS = mx.random.normal((3, 2, 2, 2, 2), key=mx.random.key(2))
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    """The reference is plain MLX, whose float32 matrix products a GPU may round."""
+    with mx.stream(mx.cpu):
+        yield
+
+
 def solve(a, b):
     return mx.linalg.solve(a + 4 * mx.eye(16), b, stream=mx.cpu)
 

@@ -101,3 +101,17 @@ def test_empty_input():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, x: m.hilbert(x),
+        lambda m, x: m.resample(x, 50),
+        lambda m, x: m.periodogram(x, detrend=False)[1],
+        lambda m, x: m.fftconvolve(x, np.ones(1), "valid"),
+    ],
+)
+def test_a_view_that_starts_at_an_odd_element(call):
+    x = np.random.default_rng(0).standard_normal(91, np.float32)
+    assert_close(call(signal, (mx.array(x) + 0)[1:]), call(scipy.signal, np.float64(x[1:])), 2e-5)
