@@ -1,6 +1,6 @@
 """Run Apple's op tests, from the installed coremltools, against the simulator.
 
-    python scripts/check_simulator.py                   # every case: some twenty minutes
+    python scripts/check_simulator.py                   # every case: about an hour
     python scripts/check_simulator.py --sample 3        # three cases of each test
     python scripts/check_simulator.py -k Conv -x        # other arguments go to pytest
 

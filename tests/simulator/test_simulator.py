@@ -124,3 +124,23 @@ def test_each_function_of_a_package_that_coremltools_merged(tmp_path):
         np.testing.assert_array_equal(result, weight.T[:rows])
     with pytest.raises(PackageError, match="no function 'two', only"):
         Simulator(tmp_path / "m.mlpackage", "two")
+
+
+@pytest.mark.parametrize("name", ["ceil", "logical_and", "logical_not", "logical_or", "logical_xor"])
+def test_ops_that_apples_tests_never_run_match_coremltools_constant_folding(tmp_path, name):
+    x, y, folded = np.float32([-1.5, -0.5, 0.5, 2]), np.float32([1, -1, 1, -1]), []
+
+    def apply(x, y):
+        operands = {"x": x} if name == "ceil" else {"x": mb.greater(x=x, y=0.0)}
+        if name not in ("ceil", "logical_not"):
+            operands["y"] = mb.greater(x=y, y=0.0)
+        return mb.cast(x=getattr(mb, name)(**operands), dtype="fp32")
+
+    def build(a, b):
+        folded.append(apply(x, y).val)
+        return apply(a, b)
+
+    (result,) = (
+        Simulator(saved(tmp_path / "m.mlpackage", build, (4,), (4,))).predict({"a": x, "b": y}).values()
+    )
+    np.testing.assert_array_equal(result, folded[0])
