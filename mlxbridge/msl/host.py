@@ -17,7 +17,7 @@ from mlxbridge.msl.generated import Generated
 from mlxbridge.msl.host_memory import HostArray, allocate, evaluate
 from mlxbridge.msl.translate import translate
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Waking a worker costs about as much as one core takes over this many bytes.
 _BYTES_PER_WORKER = 1 << 17
 
@@ -90,7 +90,7 @@ class _Job(ctypes.Structure):
 
 @cache
 def _workers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(_CORES - 1, 1), thread_name_prefix="mlxbridge")
+    return ThreadPoolExecutor(max(CORES - 1, 1), thread_name_prefix="mlxbridge")
 
 
 @cache
@@ -131,7 +131,7 @@ class _HostBuild:
         arrays = evaluate(inputs, self.generated.definition.ensure_row_contiguous)
         arrays += allocate(output_shapes, self.output_dtypes, init_value, poison=self.strict)
         count = math.prod(count_groups(grid, threadgroup))
-        workers = min(_CORES, count, 1 + sum(array.bytes for array in arrays) // _BYTES_PER_WORKER)
+        workers = min(CORES, count, 1 + sum(array.bytes for array in arrays) // _BYTES_PER_WORKER)
         launch = _Launch(grid, threadgroup, 0, count, max(1, count // (16 * workers)))
         self.run(launch, [arrays[p.array].argument(p.role) for p in self.parameters], workers)
         return [output.array for output in arrays[len(inputs) :]]

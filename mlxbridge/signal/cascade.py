@@ -1,13 +1,12 @@
 """Runs a fixed recursive filter over rows, in parallel over time as well."""
 
-import os
 from dataclasses import dataclass
 from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.msl import Kernel, Target
+from mlxbridge.msl import CORES, Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.ops.sums import long_sum
 from mlxbridge.ops.tables import cached
@@ -94,7 +93,7 @@ def _zeros(rows: int, columns: int) -> mx.array:
 
 def _spans(target: Target, rows: int, tiles: int) -> int:
     """Into how many parts to cut each row. Cutting at all reads the rows twice."""
-    spans = min(((os.cpu_count() or 1) if target == "cpu" else _GPU_GROUPS) // rows, _MAX_SPANS)
+    spans = min((CORES if target == "cpu" else _GPU_GROUPS) // rows, _MAX_SPANS)
     if spans < 2 or tiles < _MIN_SPLIT_TILES:
         return 1
     return -(-tiles // -(-tiles // spans))

@@ -50,9 +50,13 @@ def throughput(call: Callable[[], Any], calls: int = 20) -> float:
     batches = 8 if ON_GPU else 1
 
     def stream() -> None:
+        running: list[Any] = []
         for _ in range(batches):
-            mx.async_eval([call() for _ in range(calls)])
-        mx.synchronize()
+            queued = [call() for _ in range(calls)]
+            mx.async_eval(queued)
+            mx.eval(running)  # so that no more than two batches hold memory
+            running = queued
+        mx.eval(running)
 
     return measure(stream) / (batches * calls)
 
@@ -68,7 +72,7 @@ def peak_memory(call: Callable[[], Any]) -> float:
 
 @cache
 def copy_bandwidth() -> float:
-    """Gigabytes per second, read plus written, of the fastest large copy: MLX's, NumPy's or CuPy's."""
+    """Gigabytes per second, read plus written, of the fastest large copy: MLX's, NumPy's or CUDA's."""
     x = mx.random.normal((1 << (28 if ON_GPU else 25),))
     mx.eval(x)
     if not ON_GPU:
@@ -77,10 +81,14 @@ def copy_bandwidth() -> float:
     if mx.cuda.is_available():
         import cupy
 
-        pair = cupy.random.random((2, x.size), "float32")
-        times.append(
-            measure(lambda: ([cupy.copyto(*pair) for _ in range(20)], pair.device.synchronize())) / 20
-        )
+        source, target = cupy.random.random((2, x.size), "float32")
+
+        def copies() -> None:
+            for _ in range(20):
+                target.data.copy_from_device_async(source.data, x.nbytes)
+            target.device.synchronize()
+
+        times.append(measure(copies) / 20)
     return 2 * x.nbytes / min(times) / 1e6
 
 

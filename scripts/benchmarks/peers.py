@@ -29,5 +29,11 @@ def peer_ms(call: Callable[[], object], seconds: float = 0.1) -> float:
 
 
 def fastest(calls: Mapping[str, Callable[[], object]]) -> tuple[str, float]:
-    """The name and milliseconds of the quickest of several peers."""
-    return min(((name, peer_ms(call)) for name, call in calls.items()), key=lambda entry: entry[1])
+    """The name and milliseconds of the quickest of several peers. One that fails is named and left out."""
+    times = {}
+    for name, call in calls.items():
+        try:
+            times[name] = peer_ms(call)
+        except RuntimeError as error:
+            print(f"{name} failed: {error}", file=sys.stderr)
+    return min(times.items(), key=lambda entry: entry[1], default=("none runs", float("nan")))
