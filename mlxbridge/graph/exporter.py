@@ -71,7 +71,7 @@ def read_graph(arrays: Sequence[mx.array]) -> tuple[list[Node], list[Value]]:
             values.update(made)
 
     try:
-        _on_deep_stack(lambda: mx.export_function(on_event, lambda _: list(arrays), mx.array(0)))
+        _export(on_event, arrays)
     except ValueError as error:
         if _NO_STATE not in str(error):
             raise
@@ -99,7 +99,7 @@ def kernel_init_values(kernels: Sequence[Node], arrays: Sequence[mx.array]) -> l
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "graph.mlxfn")
-        _on_deep_stack(lambda: mx.export_function(str(path), lambda _: list(arrays), mx.array(0)))
+        _export(str(path), arrays)
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as exported:
             by_launch = {tuple(kernel.attrs.values()): kernel for kernel in kernels}
             values = {launch: init_value(kernel, exported) for launch, kernel in by_launch.items()}
@@ -132,6 +132,15 @@ def are_casts(arrays: Sequence[mx.array]) -> list[bool]:
         return [False] * len(arrays)
     casts = {node.output for node in nodes if node.op == "AsType" and node.inputs[0].is_constant}
     return [value in casts for value in values]
+
+
+def _export(destination: Any, arrays: Sequence[mx.array]) -> None:
+    """MLX rewires the arrays that it exports in place, and evaluating a rewired one can crash.
+
+    So it is given stand-ins, which it drops from the graph, and the caller's arrays stay as they were.
+    """
+    outputs = [mx.stop_gradient(x, stream=mx.cpu) for x in arrays]
+    _on_deep_stack(lambda: mx.export_function(destination, lambda _: outputs, mx.array(0)))
 
 
 def _on_deep_stack(work: Callable[[], None]) -> None:

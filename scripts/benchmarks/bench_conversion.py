@@ -14,10 +14,10 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH = 128
-# Layers and width: a base, ten times its weights, and ten times its nodes.
+# Layers and width: as many weights as MODEL and ten times that, then a deep stack and ten times its nodes.
 STACKS = {
-    "40 MB of weights": (20, 1024),
-    "400 MB of weights": (20, 3238),
+    "270 MB of weights": (20, 2598),
+    "2.7 GB of weights": (200, 2598),
     "3,000 nodes": (1000, 8),
     "30,000 nodes": (10_000, 8),
 }

@@ -186,3 +186,14 @@ def test_a_long_chain_needs_no_recursion():
         return x
 
     assert mlxbridge.convert(chain, mx.array([0]), verify=False)(mx.array([5])).item() == 3005
+
+
+def test_weights_that_a_gradient_left_half_evaluated():
+    """A CPU kernel evaluates inside the backward pass, which leaves the weight attached to its graph."""
+    head, x = nn.Linear(20, 3), mx.random.normal((2, 20))
+
+    def model(x):
+        return head(mlxbridge.ssm.linear_scan(mx.full(x.shape, 0.5), x))
+
+    mx.grad(lambda x: model(x).sum())(x)
+    assert mx.allclose(mlxbridge.convert(model, x, precision="float32")(x), model(x), atol=1e-3)
