@@ -31,6 +31,7 @@ from mlxbridge.coreml.stored import PackageError
 APPLES_TESTS = Path(fake_mac.ct.__file__).parent / "converters" / "mil" / "mil" / "ops" / "tests"
 NOT_APPLICABLE = {
     r"invalid_indices.*validate_indices=False": "expects an undefined result, which the simulator refuses",
+    r"Scatter.*programmatic.*'fp16'.*mode=div": "may expect quotients past float16's range",
     r"LocalResponseNorm.*smoke.*'fp32'": "ignores the neighbours, which only float16's tolerance hides",
 }
 ops_run: set[str] = set()

@@ -37,7 +37,7 @@ class SparseMatrix(NamedTuple):
 def _compressed(matrix: SparseMatrix) -> tuple[mx.array, mx.array, mx.array]:
     """Where each row starts, then each entry's column and weight. A spare entry keeps them non-empty."""
     rows = matrix.compressed_rows()
-    columns, weights = np.append(rows.indices, 0), np.append(rows.data, 0)
+    columns, weights = np.pad(rows.indices, (0, 1)), np.pad(rows.data, (0, 1))
     return mx.array(rows.indptr, mx.int32), mx.array(columns, mx.int32), mx.array(weights, mx.float32)
 
 

@@ -71,9 +71,9 @@ def design(coefficients: Frozen, stateful: bool) -> Design:
 def _cascade(biquads: np.ndarray) -> tuple[tuple[Stage, ...], Basis]:
     # SciPy puts the whole gain in the first section, and for a narrow filter it can underflow float32.
     peaks = np.cumsum(log_gains(biquads), axis=0).max(axis=1)
-    scales = np.exp2(np.append(np.clip(np.round(peaks[-1] - peaks[:-1]), -900, 900), 0))
+    scales = np.exp2(np.append(np.clip(np.round(peaks[-1] - peaks[:-1]), -900, 900), [0]))
     balanced = biquads.copy()
-    balanced[:, 0] *= (scales / np.append(1, scales[:-1]))[:, None]
+    balanced[:, 0] *= (scales / np.append([1], scales[:-1]))[:, None]
     sections, scales = coupled_sections(balanced), np.repeat(scales, 2)
     enter, leave = coupled_basis(sections)
     basis = Basis(enter * scales, leave / scales)

@@ -86,7 +86,7 @@ def _bank(taps: mx.array | None, fixed: Frozen | None, rate: Rate, *shape: int) 
 
 @cached
 def _fixed_bank(fixed: Frozen, *layout: int) -> mx.array:
-    return mx.array(np.append(fixed.thaw(), 0)[np.asarray(_band(*layout).taps)])
+    return mx.array(np.pad(fixed.thaw(), (0, 1))[np.asarray(_band(*layout).taps)])
 
 
 def _reach(taps: mx.array | None, fixed: Frozen | None, rate: Rate) -> int:
