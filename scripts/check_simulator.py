@@ -16,6 +16,7 @@ import re
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -102,11 +103,14 @@ def main():
     import coremltools.converters.mil.testing_utils  # noqa: F401  (so that it is patched too)
 
     fake_mac.install(pytest.MonkeyPatch(), Proxy)
-    files = [str(path) for path in sorted(APPLES_TESTS.glob(options.files))]
+    files = sorted(APPLES_TESTS.glob(options.files))
+    if find_spec("torch") is None:
+        files = [path for path in files if "\nimport torch" not in path.read_text(encoding="utf-8")]
+        print("PyTorch is not installed, so the files that need it are left out.")
     with tempfile.TemporaryDirectory() as tempfile.tempdir:  # each case leaves a package behind
         quiet = ["-q", "-c", os.devnull, "-p", "no:cacheprovider", "-W", "ignore", "--show-capture=no"]
         return pytest.main(
-            [*files, *quiet, f"--rootdir={APPLES_TESTS}", *for_pytest], [Plugin(options.sample)]
+            [*map(str, files), *quiet, f"--rootdir={APPLES_TESTS}", *for_pytest], [Plugin(options.sample)]
         )
 
 
