@@ -105,7 +105,7 @@ def main():
     fake_mac.install(pytest.MonkeyPatch(), Proxy)
     files = sorted(APPLES_TESTS.glob(options.files))
     if find_spec("torch") is None:
-        files = [path for path in files if "\nimport torch" not in path.read_text(encoding="utf-8")]
+        files = [path for path in files if "import torch" not in path.read_text(encoding="utf-8")]
         print("PyTorch is not installed, so the files that need it are left out.")
     with tempfile.TemporaryDirectory() as tempfile.tempdir:  # each case leaves a package behind
         quiet = ["-q", "-c", os.devnull, "-p", "no:cacheprovider", "-W", "ignore", "--show-capture=no"]

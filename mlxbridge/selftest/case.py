@@ -47,5 +47,5 @@ def largest_error(outputs: Any, expected: Any) -> float:
     for result, wanted in zip(as_list(outputs), as_list(expected), strict=True):
         if result.shape != wanted.shape:
             raise ValueError(f"a result has shape {result.shape} instead of {wanted.shape}")
-        errors.append(np.abs(wide(result) - wanted).max() / np.abs(wanted).max())
+        errors.append(np.abs(wide(result) - wanted).max() / (np.abs(wanted).max() or 1))
     return float(np.max(errors))
