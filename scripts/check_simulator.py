@@ -6,6 +6,7 @@
 
 Their expected values pass on real Macs. Each runs in float16, as at Apple, and in float32, where its
 tolerance is far tighter. Cases that use an op which the simulator lacks are skipped and counted.
+They need PyTorch, and a few need TensorFlow.
 """
 
 import argparse
@@ -16,7 +17,6 @@ import re
 import sys
 import tempfile
 from collections import Counter, defaultdict
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -104,9 +104,6 @@ def main():
 
     fake_mac.install(pytest.MonkeyPatch(), Proxy)
     files = sorted(APPLES_TESTS.glob(options.files))
-    if find_spec("torch") is None:
-        files = [path for path in files if "import torch" not in path.read_text(encoding="utf-8")]
-        print("PyTorch is not installed, so the files that need it are left out.")
     with tempfile.TemporaryDirectory() as tempfile.tempdir:  # each case leaves a package behind
         quiet = ["-q", "-c", os.devnull, "-p", "no:cacheprovider", "-W", "ignore", "--show-capture=no"]
         return pytest.main(

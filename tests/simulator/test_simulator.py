@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 import tracemalloc
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from mlxbridge.coreml.simulator import Simulator
 from mlxbridge.coreml.stored import PackageError
 
 
+@pytest.mark.skipif(find_spec("torch") is None, reason="Apple's tests import PyTorch")
 def test_a_sample_of_apples_op_tests_passes():
     script = Path(__file__).parents[2] / "scripts" / "check_simulator.py"
     done = subprocess.run([sys.executable, script, "--sample", "1"], capture_output=True, text=True)
