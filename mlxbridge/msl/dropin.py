@@ -32,18 +32,17 @@ _BUILDS: dict[Target, Callable[..., Build]] = {
     "emulator": EmulatorBuild,
 }
 
-Tracer = Callable[[Definition, dict[str, Any]], list[mx.array]]
-_tracer: ContextVar[Tracer | None] = ContextVar("kernel tracer", default=None)
+_tracing = ContextVar("tracing kernels", default=False)
 
 
 @contextmanager
-def tracing_kernels(tracer: Tracer = lambda definition, call: definition.native()(**call)) -> Iterator[None]:
-    """In this thread, a kernel call goes to `tracer(definition, keyword_arguments)` and does not run."""
-    token = _tracer.set(tracer)
+def tracing_kernels() -> Iterator[None]:
+    """In this thread, a call makes MLX's own node for a Metal kernel, which export records on any machine."""
+    token = _tracing.set(True)
     try:
         yield
     finally:
-        _tracer.reset(token)
+        _tracing.reset(token)
 
 
 class MetalKernel:
@@ -71,20 +70,19 @@ class MetalKernel:
         arrays = [x if isinstance(x, mx.array) else mx.array(x) for x in inputs]
         grid, threadgroup = _size3(grid, "grid", 0), _size3(threadgroup, "threadgroup", 1)
         with nullcontext() if stream is None else mx.stream(stream):
-            target, tracer = choose_target(), _tracer.get()
-            if tracer or target == "metal":
-                call = {
-                    "inputs": arrays,
-                    "output_shapes": output_shapes,
-                    "output_dtypes": output_dtypes,
-                    "grid": grid,
-                    "threadgroup": threadgroup,
-                    "template": template,
-                    "init_value": init_value,
-                }
-                if tracer:
-                    return tracer(self.definition, call)
-                return self._native(**call, verbose=verbose, stream=stream)
+            target = choose_target()
+            if target == "metal" or _tracing.get():
+                # On the GPU's default stream, which `stream` has just set if it is one of the GPU's.
+                return self._native(
+                    inputs=arrays,
+                    output_shapes=output_shapes,
+                    output_dtypes=output_dtypes,
+                    grid=grid,
+                    threadgroup=threadgroup,
+                    template=template,
+                    init_value=init_value,
+                    verbose=verbose,
+                )
             self._check(output_shapes, threadgroup)
             # The types keep True and 1 apart, which are equal as keys.
             typed: Any = tuple((name, type(value), value) for name, value in template or ())
