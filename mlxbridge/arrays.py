@@ -1,4 +1,4 @@
-"""How every public function takes its array arguments, and evaluates them."""
+"""How array arguments are taken, evaluated and read from the host."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -35,3 +35,8 @@ def as_float(x: ArrayLike, name: str, *, allow_complex: bool = False) -> mx.arra
 def evaluate(tree: Any) -> None:
     """`mx.eval` for any dtype. MLX waits on its first array's stream, and a GPU's refuses float64."""
     mx.eval(mx.zeros(1, stream=mx.cpu), tree)
+
+
+def host_view(x: mx.array) -> np.ndarray:
+    """`x` without a copy. NumPy has no bfloat16, so that comes as its bits."""
+    return np.asarray(x.view(mx.uint16, stream=mx.cpu) if x.dtype == mx.bfloat16 else x)

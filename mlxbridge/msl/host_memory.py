@@ -9,6 +9,7 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.arrays import host_view
 from mlxbridge.msl.toolchain import CannotLaunch
 
 # Below this many elements, copying an array in is quicker than waking MLX's stream to make one.
@@ -59,7 +60,7 @@ def _dense(x: Any) -> HostArray:
 
 
 def _strided(x: mx.array) -> HostArray:
-    view = np.asarray(x.view(mx.uint16, stream=mx.cpu) if x.dtype == mx.bfloat16 else x)
+    view = host_view(x)
     low, high = np.lib.array_utils.byte_bounds(view)
     return HostArray(x, low, high - low, x.itemsize, view.ctypes.data - low)
 

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.arrays import host_view
 from mlxbridge.coreml.tools import schema
 
 # The name in MIL's schema, and the code in a weight file.
@@ -56,11 +57,6 @@ class Tensor:
     @cached_property
     def digest(self) -> bytes:
         return hashlib.sha256(self.data.data).digest()
-
-
-def host_view(x: mx.array) -> np.ndarray:
-    """`x` without a copy. NumPy has no bfloat16, so that comes as its bits."""
-    return np.asarray(x.view(mx.uint16) if x.dtype == mx.bfloat16 else x)
 
 
 def converted(x: mx.array, dtype: str) -> Tensor:

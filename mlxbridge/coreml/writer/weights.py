@@ -8,10 +8,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.arrays import host_view
 from mlxbridge.coreml.mil import Var
 from mlxbridge.coreml.packed import Packed
 from mlxbridge.coreml.writer.compression import SMALLEST_COMPRESSED, Encoding, compressed, kept
-from mlxbridge.coreml.writer.tensors import NUMPY_TYPES, WeightFile, converted, host_view
+from mlxbridge.coreml.writer.tensors import NUMPY_TYPES, WeightFile, converted
 
 
 @dataclass(frozen=True)
