@@ -4,7 +4,7 @@ BACKEND ?= cpu
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint check-install bench
 
 demo: .venv/.installed-lm
 	$(BIN)/python scripts/benchmarks/bench_kernels.py --quick
@@ -18,6 +18,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# In an environment of its own. INSTALL_ARGS takes --git and --quick.
+check-install:
+	$(PYTHON) scripts/check_install.py $(INSTALL_ARGS)
 
 bench: .venv/.installed-bench
 	for script in scripts/benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done

@@ -1,15 +1,19 @@
 """State-space and signal ops, portable Metal kernels and checked Core ML conversion for MLX."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 try:
     import mlx.core  # noqa: F401
 except ImportError as error:
-    raise ImportError(
-        f"MLX has no working back end ({error}): from mlxbridge's source folder run "
-        "`pip install '.[cpu]'`, or '.[cuda12]' or '.[cuda13]' for an NVIDIA GPU"
-    ) from None
+    _problem = (
+        f"MLX has no working back end ({error}): "
+        "run `pip install 'mlx[cpu]'`, with cuda12 or cuda13 in place of cpu for an NVIDIA GPU"
+    )
+    if sys.argv[0].endswith("/mlxbridge"):  # the command, which cannot import its main() to report this
+        sys.exit(f"mlxbridge: error: {_problem}")
+    raise ImportError(_problem, name=__name__) from None
 
 if TYPE_CHECKING:
     from mlxbridge import features, ops, signal, ssm

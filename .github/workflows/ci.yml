@@ -23,6 +23,33 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: bash .ci/run
 
+  install:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.13"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: make check-install
+      - run: make check-install INSTALL_ARGS=--git
+
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    env:
+      PIP_CONSTRAINT: .ci/oldest.txt
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test
+
   macos:
     runs-on: macos-15
     timeout-minutes: 45
