@@ -279,7 +279,7 @@ def read_package(path: str | PathLike[str]) -> Package:
         raise PackageError(f"cannot read {path}: {error}") from None
     except DecodeError:
         raise PackageError(f"cannot read {path}: its program is truncated or damaged") from None
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, RecursionError, TypeError, ValueError):
         raise PackageError(f"cannot read {path}: its Manifest.json is damaged") from None
     if not model.HasField("mlProgram"):
         kind = model.WhichOneof("Type") or "empty or newer model"

@@ -2,6 +2,8 @@
 
 import math
 import mmap
+import os
+import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,10 @@ from mlxbridge.errors import MLXBridgeError
 
 class PackageError(MLXBridgeError):
     """A Core ML package is damaged, or holds something that cannot run here."""
+
+    def __init__(self, message: str) -> None:
+        # It may quote a damaged file or Core ML's own report, and must stay one line.
+        super().__init__(re.sub(r"\s*[\r\n]\s*", " ", message))
 
 
 @dataclass(frozen=True)
@@ -131,6 +137,6 @@ def inside(folder: Path, name: str) -> Path:
     """
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise PackageError(f"it points outside itself, to {name!r}")
-    if not (folder / name).is_file():
+    if not os.path.isfile(folder / name):
         raise PackageError(f"its file {name!r} is missing")
     return folder / name

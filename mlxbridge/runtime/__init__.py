@@ -1,11 +1,11 @@
 """Converting, running, saving, loading and verifying programs."""
 
-from mlxbridge.runtime.bundle import check_destination
 from mlxbridge.runtime.compilation import compile
 from mlxbridge.runtime.conversion import convert, convert_functions
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.program import Program, load
 from mlxbridge.runtime.report import Report
+from mlxbridge.runtime.saving import check_destination
 from mlxbridge.runtime.signature import Example
 from mlxbridge.runtime.verification import verify
 

@@ -41,9 +41,10 @@ def _swapped(first: Path, second: Path) -> bool:
 
 
 def _swap_in_two_steps(new: Path, target: Path) -> None:
-    previous = target.rename(new.with_name(f"previous-{target.name}"))
+    previous = new.with_name("previous")
     try:
+        target.rename(previous)
         new.rename(target)
-    except BaseException:
-        previous.rename(target)
-        raise
+    finally:
+        if not target.exists():
+            previous.rename(target)

@@ -16,10 +16,10 @@ from mlxbridge.graph import Graph, Node, Value
 from mlxbridge.graph.float16 import with_finite_masks
 from mlxbridge.graph.plan import Part, partition
 from mlxbridge.graph.primitives import MOVEMENT
-from mlxbridge.runtime.bundle import package_metadata
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.plan import CoreMLSegment, MLXSegment, Plan
 from mlxbridge.runtime.program import Program
+from mlxbridge.runtime.saving import package_metadata
 from mlxbridge.runtime.signature import Call
 from mlxbridge.runtime.trees import Spec
 

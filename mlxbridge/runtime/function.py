@@ -12,7 +12,7 @@ from mlxbridge.coreml.runner import SimulatorWarning
 from mlxbridge.errors import MLXBridgeError
 from mlxbridge.graph.exporter import under_transform
 from mlxbridge.runtime import trees
-from mlxbridge.runtime.plan import CoreMLSegment, Plan
+from mlxbridge.runtime.plan import CoreMLSegment, MLXSegment, Plan
 from mlxbridge.runtime.signature import Signature
 from mlxbridge.runtime.trees import Spec
 
@@ -52,6 +52,10 @@ class Function:
     @property
     def native_segments(self) -> list[CoreMLSegment]:
         return [segment for segment in self.plan.segments if isinstance(segment, CoreMLSegment)]
+
+    @property
+    def mlx_segments(self) -> list[MLXSegment]:
+        return [segment for segment in self.plan.segments if isinstance(segment, MLXSegment)]
 
     @property
     def runner(self) -> str:

@@ -15,6 +15,7 @@ from mlxbridge.coreml.reader import Feature
 from mlxbridge.coreml.runner import CoreMLModel, open_model
 from mlxbridge.coreml.simulator import Simulator
 from mlxbridge.coreml.stored import PackageError
+from mlxbridge.coreml.writer import PACKAGE_FILES
 from mlxbridge.graph import Graph, replay
 from mlxbridge.runtime.trees import Spec
 
@@ -64,12 +65,13 @@ class CoreMLSegment(Segment):
     inputs: list[Spec]
     outputs: list[Spec]
     _model: CoreMLModel | Simulator | None = field(default=None, repr=False)
-    _identity: tuple[int, int] | None = field(default=None, repr=False)
+    _identity: list[tuple[int, int, int]] | None = field(default=None, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     def is_unchanged(self) -> bool:
-        """Whether the package on disk is still the one that was opened."""
-        return self._identity is None or (self.package.exists() and self._identity == _identity(self.package))
+        """Whether the package on disk is whole, and is still the one that was opened."""
+        identity = _identity(self.package)
+        return len(identity) == len(PACKAGE_FILES) and self._identity in (None, identity)
 
     def model(self) -> CoreMLModel | Simulator:
         with self._lock:
@@ -125,9 +127,9 @@ def _fit(specs: Sequence[Spec], features: Sequence[Feature]) -> bool:
     return len(specs) == len(features) and all(map(fits, specs, features))
 
 
-def _identity(package: Path) -> tuple[int, int]:
-    status = package.stat()
-    return status.st_ino, status.st_mtime_ns
+def _identity(package: Path) -> list[tuple[int, int, int]]:
+    statuses = (file.stat() for name in PACKAGE_FILES if (file := package / name).exists())
+    return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
 
 
 def to_features(arrays: Sequence[mx.array], features: Sequence[Feature]) -> Mapping[str, np.ndarray]:

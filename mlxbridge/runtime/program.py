@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxbridge.coreml import WeightReport
-from mlxbridge.runtime import bundle
+from mlxbridge.runtime import bundle, saving
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.plan import Plan
 from mlxbridge.runtime.report import Report
@@ -73,7 +73,7 @@ class Program:
 
         An earlier save at `path` is replaced in one step. Anything else there is left alone, with an error.
         """
-        bundle.save(self.functions, self.metadata, path)
+        saving.save(self.functions, self.metadata, path)
 
     def __repr__(self) -> str:
         return f"Program({', '.join(f'{name}{function}' for name, function in self.functions.items())})"

@@ -39,7 +39,7 @@ class Spec:
         """`given` as the array that this describes. NumPy and Python numbers take on its dtype."""
         if not isinstance(given, (*_ARRAYS, bool, int, float, complex)):
             raise TypeError(f"{self.name} must be an array, {self}, not {type(given).__name__}")
-        array = given if isinstance(given, mx.array) else self._from_host(_host(given))
+        array = given if isinstance(given, mx.array) else self._from_host(_host(given, self.name))
         if self.shape not in (None, tuple(array.shape)):
             raise ValueError(f"{self.name} must have shape {self.shape}, not {tuple(array.shape)}")
         if self.dtype is not None and array.dtype != self.dtype:
@@ -57,9 +57,11 @@ class Spec:
         return array
 
 
-def _host(numbers: Any) -> np.ndarray:
+def _host(numbers: Any, name: str) -> np.ndarray:
     """MLX takes neither reversed views nor the other byte order."""
     host = np.asarray(numbers)
+    if host.dtype.kind not in "biufc" or host.real.itemsize > 8:
+        raise TypeError(f"{name} must hold numbers of up to 64 bits, not {host.dtype}")
     return host.astype(host.dtype.newbyteorder("="), order="C", copy=False)
 
 
@@ -117,7 +119,7 @@ def layout_of(tree: Any, name: str = "") -> Any:
 
     def describe(path: str, leaf: Any) -> Any:
         if isinstance(leaf, _ARRAYS):
-            array = leaf if isinstance(leaf, mx.array) else mx.array(_host(leaf))
+            array = leaf if isinstance(leaf, mx.array) else mx.array(_host(leaf, path))
             return Spec(_fresh_identifier(path, taken), tuple(array.shape), array.dtype)
         if not isinstance(leaf, _PLAIN):
             raise ConversionError(

@@ -101,6 +101,8 @@ def test_numpy_and_python_values_take_the_inputs_dtype():
     [
         ((X.T, 2.0), ValueError, r"x must have shape \(3, 8\), not \(8, 3\)"),
         ((X.astype(mx.float16), 2.0), TypeError, "x must be float32, not float16"),
+        ((np.full((3, 8), "1"), 2.0), TypeError, "x must hold numbers"),
+        ((2**70, 2.0), TypeError, "x must hold numbers of up to 64 bits"),
         (([X], 2.0), TypeError, "x must be an array"),
         ((X, 3.0), ValueError, "gain was fixed at 2.0"),
         ((X,), TypeError, r"takes \(x, gain\)"),

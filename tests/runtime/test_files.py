@@ -1,12 +1,16 @@
 """Saving loses nothing, and loading a bad file gives one clear line."""
 
+import ctypes
 import errno
 import json
 import random
+import resource
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -14,8 +18,9 @@ import pytest
 
 import mlxbridge
 from mlxbridge import MLXBridgeError
+from mlxbridge.coreml.reader import read_package
 from mlxbridge.coreml.tools import import_coremltools
-from mlxbridge.runtime import atomic
+from mlxbridge.runtime import Example, atomic, convert_functions
 
 A = mx.random.normal((40, 40), key=mx.random.key(0)) / 8
 
@@ -64,6 +69,53 @@ def test_a_save_replaces_an_earlier_one(either, monkeypatch, can_swap):
     assert list(either.parent.iterdir()) == [either]
 
 
+def test_a_mac_swaps_with_its_own_call(either, monkeypatch):
+    def renamex_np(first, second, flags):
+        calls.append((Path(first.decode()).name, second, flags))
+        return -1  # as on a file system that cannot swap
+
+    calls, program = [], mlxbridge.convert(mx.negative, mx.ones(2))
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        patch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(renamex_np=renamex_np))
+        program.save(either)
+    assert calls == [(either.name, bytes(either), 0x2)]
+    assert mlxbridge.load(either)(mx.ones(2)).tolist() == [-1, -1]
+
+
+def test_ctrl_c_between_two_renames_leaves_the_earlier_save(either, monkeypatch):
+    def interrupted(source, destination):
+        rename(source, destination)
+        if source == either:
+            raise KeyboardInterrupt
+
+    before, program, rename = contents(either.parent), mlxbridge.convert(mx.negative, A), Path.rename
+    monkeypatch.setattr(atomic, "_swapped", lambda *_: False)
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        program.save(either)
+    assert contents(either.parent) == before
+
+
+def test_a_save_holds_the_programs_own_functions_and_metadata(either):
+    x = mx.array([2.0, 3.0])
+    examples = {"negated": Example(mx.negative, [x]), "squared": Example(mx.square, [x])}
+    convert_functions(examples, metadata={"old": "note"}).save(either)
+    program = mlxbridge.load(either, function="squared")
+    program.metadata = {"new": "note"}
+    program.save(either.with_name("one.mlpackage"))
+    loaded = mlxbridge.load(either.with_name("one.mlpackage"))
+    assert (loaded(x).tolist(), loaded.metadata) == ([4, 9], {"new": "note"})
+    assert read_package(either.with_name("one.mlpackage")).default_function == "squared"
+
+
+def test_a_saved_package_is_the_one_that_was_verified(tmp_path):
+    program = mlxbridge.convert(lambda x: x @ A, A, metadata={"b": "1", "a": "2"})
+    program.save(tmp_path / "m.mlpackage")
+    verified, saved = contents(program.plan.segments[0].package), contents(tmp_path)
+    assert sorted(verified.values()) == sorted(saved.values())
+
+
 def test_a_loaded_program_saves_again_under_any_name(either):
     copy = either.parent / "my modèles" / f"été 1{either.suffix}"
     program = mlxbridge.load(either)
@@ -77,6 +129,30 @@ def test_a_loaded_program_whose_files_were_replaced_does_not_save_the_new_ones(e
     mlxbridge.convert(mx.negative, A).save(either)
     with pytest.raises(MLXBridgeError, match="has changed since"):
         program.save(either.with_stem("copy"))
+
+
+def test_a_program_whose_temporary_files_were_cleaned_away_does_not_save(either):
+    before, program = contents(either), mlxbridge.convert(lambda x: x @ A, A, verify=False)
+    next(program.plan.segments[0].package.rglob("weight.bin")).unlink()
+    with pytest.raises(MLXBridgeError, match="has changed since"):
+        program.save(either)
+    assert contents(either) == before
+
+
+def test_a_write_that_fails_part_way_leaves_the_earlier_save(bundle):
+    """The limit on a file's size stops a package, the arrays and the manifest in turn."""
+    table = mx.ones((40, 400))
+    program = mlxbridge.convert(lambda x: mx.linalg.solve(x @ A + 4 * mx.eye(40), table, stream=mx.cpu), A)
+    program.metadata["note"] = "n" * 100_000
+    before, limits = contents(bundle.parent), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for size in (1000, 30_000, 90_000):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        try:
+            with pytest.raises(OSError, match=r"cannot save .*File too large"):
+                program.save(bundle)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert contents(bundle.parent) == before
 
 
 def test_a_full_disk_leaves_the_earlier_save(either, monkeypatch):
@@ -101,15 +177,16 @@ def test_a_killed_save_leaves_the_earlier_one(bundle):
 
 
 @pytest.mark.parametrize("is_ours", [True, False])
-def test_a_save_never_deletes_a_users_files(either, is_ours):
+@pytest.mark.parametrize("make", [Path.touch, Path.mkdir, lambda path: path.symlink_to(path.parents[2])])
+def test_a_save_never_deletes_a_users_files(either, is_ours, make):
     if not is_ours:
         shutil.rmtree(either)
     (either / "Data").mkdir(parents=True, exist_ok=True)
-    (either / "Data" / "notes.txt").write_text("mine")
+    make(either / "Data" / "mine")
     before = contents(either)
     with pytest.raises(MLXBridgeError, match="did not write"):
         mlxbridge.convert(mx.negative, A).save(either)
-    assert contents(either) == before
+    assert contents(either) == before and (either / "Data" / "mine").exists()
 
 
 def test_temporary_packages_last_as_long_as_their_functions():
@@ -186,6 +263,31 @@ def test_a_fuzzed_manifest_runs_or_gives_a_clear_error(bundle):
             refused += 1
             assert "\n" not in str(error)
     assert refused > 250
+
+
+def test_fuzzed_files_run_or_give_a_clear_error(either):
+    files, rng, refused = sorted(contents(either).items()), random.Random(0), 0
+    for _ in range(300):
+        file, data = rng.choice(files)
+        at = rng.randrange(min(len(data), 2000))
+        damage = rng.choice([b"\n", b"[" * 5000, *(rng.randbytes(1) for _ in range(6))])
+        file.write_bytes(data[:at] + damage + data[at + 1 :])
+        try:
+            program = mlxbridge.load(either)
+            mx.eval(program.plan.run([mx.ones(spec.shape, spec.dtype) for spec in program.inputs]))
+        except MLXBridgeError as error:
+            refused += 1
+            assert "\n" not in str(error)
+        file.write_bytes(data)
+    assert refused > 100
+
+
+def test_endless_nesting_is_refused(either):
+    for file in either.rglob("*.json"):
+        data = file.read_bytes()
+        file.write_text("[" * 100_000)
+        assert_refused(either, "damaged")
+        file.write_bytes(data)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -64,6 +64,16 @@ def test_damage_is_named(original, tmp_path, damage, message):
         read_package(package).function()
 
 
+def test_a_package_for_a_newer_core_ml_is_not_simulated(original, tmp_path):
+    def advance(model, block):
+        function = model.mlProgram.functions["main"]
+        function.opset = "CoreML10"
+        function.block_specializations[function.opset].CopyFrom(block)
+
+    with pytest.raises(PackageError, match="newer Core ML"):
+        Simulator(edit(shutil.copytree(original, tmp_path / "m.mlpackage"), advance))
+
+
 @settings(max_examples=400)
 @given(st.integers(0, 10_000), st.integers(0, 255))
 def test_a_changed_byte_never_gives_another_kind_of_error(original, place, byte):

@@ -5,7 +5,21 @@ a whole conversion here, it holds copies of every weight, and several of its pas
 """
 
 from mlxbridge.coreml.writer.compression import COMPRESSIONS
-from mlxbridge.coreml.writer.package import Function, write_package
+from mlxbridge.coreml.writer.package import (
+    PACKAGE_FILES,
+    Function,
+    copy_package,
+    relabel_package,
+    write_package,
+)
 from mlxbridge.coreml.writer.weights import WeightReport
 
-__all__ = ["COMPRESSIONS", "Function", "WeightReport", "write_package"]
+__all__ = [
+    "COMPRESSIONS",
+    "PACKAGE_FILES",
+    "Function",
+    "WeightReport",
+    "copy_package",
+    "relabel_package",
+    "write_package",
+]

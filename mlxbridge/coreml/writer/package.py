@@ -1,6 +1,7 @@
 """The package itself: its functions, their features, and the files on disk."""
 
 import json
+import shutil
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from mlxbridge.graph import Graph
 _SPECIFICATION_VERSION = 9
 _AUTHOR = "com.apple.CoreML"
 _MODEL_FILE = "model.mlmodel"
+_DATA = f"Data/{_AUTHOR}"
+PACKAGE_FILES = ("Manifest.json", f"{_DATA}/{_MODEL_FILE}", f"{_DATA}/{WEIGHT_FILE}")
 _FEATURE_TYPES = {"fp16": "FLOAT16", "fp32": "FLOAT32", "int32": "INT32"}
 
 
@@ -58,7 +61,7 @@ def write_package(
     model = schema().Model_pb2.Model(specificationVersion=_SPECIFICATION_VERSION)
     model.mlProgram.version = 1
     model.description.metadata.userDefined.update(metadata)
-    data = Path(path, "Data", _AUTHOR)
+    data = Path(path, _DATA)
     (data / WEIGHT_FILE).parent.mkdir(parents=True)
     with (data / WEIGHT_FILE).open("wb") as file:
         blobs = WeightFile(file)
@@ -75,6 +78,24 @@ def write_package(
     Path(path, "Manifest.json").write_text(json.dumps(_manifest(), indent=4))
     check_package(path)
     return weights.report()
+
+
+def copy_package(source: Path, target: Path) -> None:
+    """Copy a package that `write_package` made, without its permissions or anything added to it."""
+    for name in PACKAGE_FILES:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)
+
+
+def relabel_package(path: Path, default_function: str, metadata: Mapping[str, str]) -> None:
+    """Replace the metadata and the default function of a package that `write_package` made."""
+    file = path / _DATA / _MODEL_FILE
+    model = schema().Model_pb2.Model.FromString(file.read_bytes())
+    model.description.metadata.userDefined.clear()
+    model.description.metadata.userDefined.update(metadata)
+    if model.description.functions:
+        model.description.defaultFunctionName = default_function
+    file.write_bytes(model.SerializeToString(deterministic=True))
 
 
 def _description(model: Any, name: str, is_plain: bool) -> Any:
