@@ -74,6 +74,8 @@ class ModelProxy:
 
     @staticmethod
     def compileModel(path):
+        if any(file.is_symlink() for file in Path(path).rglob("*")):
+            raise RuntimeError("the package holds links")
         compiled = shutil.copytree(path, Path(tempfile.mkdtemp()) / "model.mlmodelc")
         (compiled / "coremldata.bin").touch()
         return str(compiled)

@@ -5,9 +5,11 @@ land on the same path each time.
 """
 
 import hashlib
+import os
 import platform
 import shutil
 import tempfile
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +19,8 @@ from mlxbridge.coreml.tools import import_coremltools
 _MOST_MODELS = 64
 _MOST_BYTES = 16 << 30
 _MARK = "coremldata.bin"  # asking for the compute plan of a folder without it aborts the process
+# A model loads when it is first run, and again on another compute unit, so these must stay.
+_in_use: list[Path] = []
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -36,23 +40,26 @@ def _fingerprint(package: Path) -> str:
     return digest.hexdigest()[:32]
 
 
-def compiled_path(package: Path) -> Path:
-    """The .mlmodelc of `package`, compiled now unless an earlier run has done so."""
+def cached_model(package: Path, user: object) -> Path:
+    """The .mlmodelc of `package`, compiled now unless an earlier run did. It stays while `user` lives."""
     cache = Path.home() / "Library" / "Caches" / "mlxbridge" / "models"
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     target = cache / f"{_fingerprint(package)}.mlmodelc"
+    _in_use.append(target)
+    weakref.finalize(user, _in_use.remove, target)
     if not (target / _MARK).is_file():
         shutil.rmtree(target, ignore_errors=True)
-        _compile(package, target)
-        _trim(cache, keep=target)
-    target.touch()
+        compile_model(package, target)
+        _trim(cache)
+    os.utime(target)
     return target
 
 
-def _compile(package: Path, target: Path) -> None:
+def compile_model(package: Path, target: Path) -> Path:
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         source, result = package, Path(scratch) / target.name
-        if package.suffix != ".mlpackage":  # coremltools goes by the name
+        # coremltools goes by the name, and Core ML fails on the links that download caches are made of.
+        if package.suffix != ".mlpackage" or any(file.is_symlink() for file in files_in(package)):
             source = shutil.copytree(package, Path(scratch) / "model.mlpackage")
         try:
             import_coremltools().models.utils.compile_model(str(source), str(result))
@@ -62,14 +69,15 @@ def _compile(package: Path, target: Path) -> None:
             result.rename(target)
     if not (target / _MARK).is_file():
         raise PackageError(f"Core ML left no compiled model for {package} in {target}")
+    return target
 
 
-def _trim(cache: Path, keep: Path) -> None:
+def _trim(cache: Path) -> None:
     """Drop the least recently used models past the limits."""
     with suppress(FileNotFoundError):  # another process is doing the same
         total = 0
         newest_first = sorted(cache.glob("*.mlmodelc"), key=lambda model: -model.stat().st_mtime)
         for count, model in enumerate(newest_first, 1):
             total += size_of(model)
-            if model != keep and (count > _MOST_MODELS or total > _MOST_BYTES):
+            if model not in _in_use and (count > _MOST_MODELS or total > _MOST_BYTES):
                 shutil.rmtree(model, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""An estimate of which ops Core ML will keep off the Neural Engine.
+"""The Neural Engine's limits: which ops Core ML will keep off it, and which values overflow there.
 
 Apple publishes no list. These limits come from public measurements, mostly on an M1; only Core ML's own
 compute plan, on the device, is the truth.
@@ -8,8 +8,14 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+import numpy as np
+
 from mlxbridge.coreml.reader import Function, Op, Value
 
+# Products overflow at half of float16's range. On the M1 and M2, so does a slice that starts part way along
+# the last axis, at a sixteenth of it.
+LARGEST_PRODUCT = 32752
+LARGEST_SLICED = 4094
 _MAX_EXTENT = 16384
 _MAX_CHANNELS = 65536
 _MAX_KERNEL_WIDTH = 13
@@ -65,6 +71,22 @@ def estimate(function: Function, size: int) -> Estimate:
         sum(map(_work, staying)) / work if work else None,
         {reason: dict(types) for reason, types in leaving.items()},
         notes,
+    )
+
+
+def overflow(op: Op, result: np.ndarray) -> str | None:
+    """Why `result`, which float16 holds, would be infinite on a Neural Engine."""
+    if op.type in ("conv", "conv_transpose", "linear", "matmul"):
+        limit, where = LARGEST_PRODUCT, "the Neural Engine"
+    elif op.type == "slice_by_index" and op.constant("begin", [0])[-1]:
+        limit, where = LARGEST_SLICED, "the Neural Engine of an M1 or M2"
+    else:
+        return None
+    if op.outputs[0].dtype != "fp16" or (-limit <= result.min(initial=0) and result.max(initial=0) <= limit):
+        return None
+    largest = np.abs(result[np.isfinite(result)]).max(initial=0)
+    return (
+        f"a {op.type} gives {largest:.0f}, and past {limit} overflows on {where}" if largest > limit else None
     )
 
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from mlxbridge.coreml.compiled import compiled_path
+from mlxbridge.coreml.compiled import cached_model, compile_model
 from mlxbridge.coreml.reader import Package, read_package
-from mlxbridge.coreml.simulator import Simulator
+from mlxbridge.coreml.simulator import Observer, Simulator
 from mlxbridge.coreml.stored import PackageError
 from mlxbridge.coreml.tools import import_coremltools
 from mlxbridge.errors import MLXBridgeError
@@ -25,6 +25,7 @@ _OPSET_WRITTEN = 8
 _FIRST_MACOS = {5: 12, 6: 13, 7: 14, 8: 15, 9: 26}  # by opset
 _COMPUTE_UNITS = ("ALL", "CPU_AND_GPU", "CPU_ONLY")
 _GROSS_ERROR = 0.1  # of the root mean square; far above what another order of summing explains
+_NUDGES = (0.998, 0.999, 0.9995)  # inputs scaled so are all but the same, and round differently
 _LINGER_SECONDS = 60
 
 
@@ -101,29 +102,36 @@ class CoreMLModel:
 
     A model can fail to load, or be grossly wrong, on one compute unit alone. So the first result is
     compared with the simulator's, and the model steps down from the Neural Engine until they agree.
+
+    Unless `cached`, it is compiled beside the package, so that it pushes no other model out of the cache.
     """
 
     backend = "coreml"
 
-    def __init__(self, package: Package, function: str | None = None) -> None:
+    def __init__(self, package: Package, function: str | None = None, cached: bool = True) -> None:
         self.package, self.function = package, package.function(function)
         self.function.require_arrays()
         self.inputs, self.outputs = self.function.inputs, self.function.outputs
         self.compute_units = _COMPUTE_UNITS[0]
         self._coremltools = _framework()
-        self._compiled = str(compiled_path(package.path))
+        path = package.path
+        self._compiled = str(
+            cached_model(path, self) if cached else compile_model(path, path.with_suffix(".mlmodelc"))
+        )
         self._loaded: tuple[Any, Any] | None = None  # the model and its state
         self._lock = threading.Lock()
         self._buffers: dict[str, np.ndarray] = {}
         weakref.finalize(self, _retire, self._buffers)
 
-    def predict(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def predict(self, inputs: Mapping[str, Any], observe: Observer | None = None) -> dict[str, np.ndarray]:
+        """Run on arrays given by name. Core ML shows no inner values, so `observe` sees the simulator's."""
         arrays = self.function.checked(inputs)
         with self._lock:
+            expected = self._simulated(arrays, observe) if observe or self._loaded is None else {}
             for feature in self.inputs:
                 self._fill(feature.name, arrays[feature.name], feature.dtype)
             if self._loaded is None:
-                return self._first_prediction(arrays)
+                return self._first_prediction(arrays, expected)
             try:
                 return self._run(*self._loaded)
             except RuntimeError as error:
@@ -144,11 +152,31 @@ class CoreMLModel:
             copies[feature.name] = copy.reshape(()) if feature.shape == () else copy
         return copies
 
-    def _first_prediction(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _simulated(
+        self, arrays: dict[str, np.ndarray], observe: Observer | None = None
+    ) -> dict[str, np.ndarray]:
+        """Nothing, for another tool's package that the simulator cannot run."""
         try:
-            expected = Simulator(self.package, self.function.name).predict(arrays)
-        except PackageError:  # another tool's package may use ops that the simulator lacks
-            expected = {}
+            return Simulator(self.package, self.function.name).predict(arrays, observe)
+        except PackageError as error:
+            if isinstance(error.__cause__, IndexError):  # the input's fault, and undefined in Core ML
+                raise
+            return {}
+
+    def _wrong(
+        self, results: dict[str, np.ndarray], arrays: dict[str, np.ndarray], expected: dict[str, np.ndarray]
+    ) -> list[str]:
+        """The outputs that are grossly off, except those that rounding alone moves as far."""
+        wrong = [name for name in expected if _grossly_differs(results[name], expected[name])]
+        noisy = {n for n in wrong if results[n].shape == expected[n].shape and np.isfinite(results[n]).all()}
+        for nudge in _NUDGES if noisy else ():
+            other = self._simulated({k: x * nudge if x.dtype.kind == "f" else x for k, x in arrays.items()})
+            wrong = [n for n in wrong if n not in noisy or not _grossly_differs(other[n], expected[n])]
+        return wrong
+
+    def _first_prediction(
+        self, arrays: dict[str, np.ndarray], expected: dict[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
         failures: list[str] = []
         for units in _COMPUTE_UNITS:
             try:
@@ -157,7 +185,7 @@ class CoreMLModel:
             except RuntimeError as error:
                 failures.append(f"with {units}, {error}")
                 continue
-            if wrong := [name for name in expected if _grossly_differs(results[name], expected[name])]:
+            if wrong := self._wrong(results, arrays, expected):
                 failures.append(f"with {units}, {', '.join(wrong)} disagreed with the simulator")
                 continue
             if failures:
@@ -208,13 +236,10 @@ def _grossly_differs(result: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def open_model(
-    path: str | PathLike[str], function: str | None = None, *, quiet: bool = False
+    path: str | PathLike[str], function: str | None = None, *, cached: bool = True
 ) -> CoreMLModel | Simulator:
-    """Load one function of a package. Without Core ML it is simulated, with a warning unless `quiet`."""
+    """Load one function of a package. Without Core ML it is simulated."""
     package = read_package(path)
-    reason = why_absent(package.function(function).opset)
-    if reason is None:
-        return CoreMLModel(package, function)
-    if not quiet:
-        warnings.warn(f"{reason}, so packages run in the simulator", SimulatorWarning, stacklevel=1)
-    return Simulator(package, function)
+    if why_absent(package.function(function).opset):
+        return Simulator(package, function)
+    return CoreMLModel(package, function, cached)

@@ -145,7 +145,10 @@ def _settings(
 
 
 def _trial(checker: Checker, settings: Settings) -> Report:
-    return checker.check(build({"main": checker.draft}, settings)["main"])
+    function = build({"main": checker.draft}, settings)["main"]
+    for segment in function.native_segments:
+        segment.is_cached = False
+    return checker.check(function)
 
 
 def _merged(reports: Mapping[str, Report]) -> Report:

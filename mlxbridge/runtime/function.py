@@ -72,15 +72,18 @@ class Function:
             raise MLXBridgeError(
                 "A program cannot run under mx.grad, mx.vmap or mx.compile: convert the transformed function"
             )
+        self.check_bounds(inputs)
+        if self.runner == "simulator":
+            warnings.warn("There is no Core ML here, so programs run in the simulator", SimulatorWarning, 1)
+        return self.signature.unflatten(self.plan.run(inputs))
+
+    def check_bounds(self, inputs: Sequence[mx.array]) -> None:
         for i, bounds in enumerate(self.bounds):
             if bounds and not bounds[0] <= (host := np.asarray(inputs[i])).min() <= host.max() <= bounds[1]:
                 raise OutOfBounds(
                     f"{self.inputs[i].name} must hold values from {bounds[0]} to {bounds[1]}, as Core ML's "
                     "integers have 32 bits. For larger ones, convert with an example that has some"
                 )
-        if self.runner == "simulator":
-            warnings.warn("There is no Core ML here, so programs run in the simulator", SimulatorWarning, 1)
-        return self.signature.unflatten(self.plan.run(inputs))
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.inputs)

@@ -13,7 +13,7 @@ import numpy as np
 from mlxbridge.arrays import evaluate
 from mlxbridge.coreml.reader import Feature
 from mlxbridge.coreml.runner import CoreMLModel, open_model
-from mlxbridge.coreml.simulator import Simulator
+from mlxbridge.coreml.simulator import Observer, Simulator
 from mlxbridge.coreml.stored import PackageError
 from mlxbridge.coreml.writer import PACKAGE_FILES
 from mlxbridge.graph import Graph, replay
@@ -51,19 +51,23 @@ class MLXSegment(Segment):
         read = [value for node in self.graph.nodes for value in node.inputs]
         evaluate([value.data for value in read + self.graph.outputs])
 
-    def run(self, inputs: Sequence[mx.array]) -> list[mx.array]:
+    def run(self, inputs: Sequence[mx.array], observe: Observer | None = None) -> list[mx.array]:
         return replay(self.graph, inputs)
 
 
 @dataclass(eq=False)
 class CoreMLSegment(Segment):
-    """One function of a package. `inputs` and `outputs` give its tensors as MLX sees them."""
+    """One function of a package. `inputs` and `outputs` give its tensors as MLX sees them.
+
+    `is_cached` says whether its compiled model is kept for later runs.
+    """
 
     backend: ClassVar[str] = "coreml"
     package: Path
     function: str
     inputs: list[Spec]
     outputs: list[Spec]
+    is_cached: bool = field(default=True, repr=False)
     _model: CoreMLModel | Simulator | None = field(default=None, repr=False)
     _identity: list[tuple[int, int, int]] | None = field(default=None, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
@@ -76,15 +80,15 @@ class CoreMLSegment(Segment):
     def model(self) -> CoreMLModel | Simulator:
         with self._lock:
             if self._model is None:
-                model = open_model(self.package, self.function, quiet=True)
+                model = open_model(self.package, self.function, cached=self.is_cached)
                 if not (_fit(self.inputs, model.inputs) and _fit(self.outputs, model.outputs)):
                     raise PackageError(f"{self.package} lacks the inputs and outputs that its manifest lists")
                 self._model, self._identity = model, _identity(self.package)
             return self._model
 
-    def run(self, inputs: Sequence[mx.array]) -> list[mx.array]:
+    def run(self, inputs: Sequence[mx.array], observe: Observer | None = None) -> list[mx.array]:
         model = self.model()
-        outputs = model.predict(to_features(inputs, model.inputs))
+        outputs = model.predict(to_features(inputs, model.inputs), observe)
         return [
             _from_feature(outputs[f.name], spec) for f, spec in zip(model.outputs, self.outputs, strict=True)
         ]
@@ -102,10 +106,11 @@ class Plan:
         """Whether any of it runs in MLX."""
         return any(segment.backend == "mlx" for segment in self.segments)
 
-    def run(self, inputs: Sequence[mx.array]) -> list[mx.array]:
+    def run(self, inputs: Sequence[mx.array], observe: Observer | None = None) -> list[mx.array]:
+        """`observe` sees the values inside its packages."""
         tensors = dict(enumerate(inputs))
         for segment in self.segments:
-            results = segment.run([tensors[number] for number in segment.reads])
+            results = segment.run([tensors[number] for number in segment.reads], observe)
             tensors.update(zip(segment.writes, results, strict=True))
         return [tensors[number] for number in self.outputs]
 

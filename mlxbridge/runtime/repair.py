@@ -5,20 +5,21 @@ from collections.abc import Callable, Collection
 
 import mlx.core as mx
 
+from mlxbridge.coreml.neural_engine import LARGEST_PRODUCT, LARGEST_SLICED
 from mlxbridge.graph import Node
 from mlxbridge.graph.float16 import SMALLEST_NORMAL, masked_values, peak
 from mlxbridge.graph.precise import run_precisely
+from mlxbridge.graph.primitives import MOVEMENT
 from mlxbridge.graph.replay import steps
 from mlxbridge.runtime.build import Draft
 from mlxbridge.runtime.report import Report
 
-# The Neural Engine's products overflow at half of float16's range.
-_LARGEST_SAFE = 32768.0
-# Each trial writes and runs a package, so large functions get fewer: at most this many nodes and
-# constants' elements in all.
+# Each trial writes and runs a package, so large functions get fewer: at most this many nodes,
+# constants' elements and computed elements in all.
 _TRIALS = range(8, 97)
 _NODE_BUDGET = 20_000
 _WEIGHT_BUDGET = 1_000_000_000
+_RESULT_BUDGET = 8_000_000_000
 # A repair must leave room for inputs other than the example.
 _MARGIN = 0.5
 
@@ -68,32 +69,44 @@ def _out_of_range(draft: Draft) -> set[Node]:
         unfit.update(
             v for v, y in zip(node.outputs, results, strict=True) if v not in masked and _is_unfit(y)
         )
-        if not unfit.isdisjoint(node.inputs + node.outputs):
+        is_cut = node.op in ("Slice", "Split") and max(map(_peak, results)) > LARGEST_SLICED
+        if is_cut or not unfit.isdisjoint(node.inputs + node.outputs):
             nodes.add(node)
     return nodes
 
 
+def _peak(x: mx.array) -> float:
+    return peak(x) if mx.issubdtype(x.dtype, mx.inexact) else 0
+
+
 def _is_unfit(x: mx.array) -> bool:
-    largest = peak(x) if mx.issubdtype(x.dtype, mx.inexact) else 0
-    return largest >= _LARGEST_SAFE or 0 < largest < SMALLEST_NORMAL
+    largest = _peak(x)
+    return largest > LARGEST_PRODUCT or 0 < largest < SMALLEST_NORMAL
 
 
 def _fewest(nodes: list[Node], suffices: Callable[[list[Node]], bool], trials: int) -> list[Node]:
     """Drop ever smaller runs of `nodes`, which are known to suffice, while what is left still does."""
-    kept, runs = nodes, deque([nodes] if nodes else [])
+    kept, runs = nodes, deque([(nodes, False)] if nodes else [])
+    was_dropped = False
     while runs and trials:
-        run, trials = runs.popleft(), trials - 1
+        run, is_second_half = runs.popleft()
         dropped = set(run)
         rest = [node for node in kept if node not in dropped]
-        if suffices(rest):
+        # Both halves of a run cannot go, since the whole could not.
+        is_open = not (is_second_half and was_dropped)
+        trials -= is_open
+        if was_dropped := is_open and suffices(rest):
             kept = rest
         elif len(run) > 1:
-            runs += run[: len(run) // 2], run[len(run) // 2 :]
+            runs += (run[: len(run) // 2], False), (run[len(run) // 2 :], True)
     return kept
 
 
 def _trials(draft: Draft) -> int:
     nodes = draft.native_nodes
     weights = sum(x.size for x in {x for node in nodes for x in node.inputs if x.is_constant})
-    affordable = min(_NODE_BUDGET // len(nodes), _WEIGHT_BUDGET // (weights + 1))
+    results = sum(y.size for node in nodes if node.op not in MOVEMENT for y in node.outputs)
+    affordable = min(
+        _NODE_BUDGET // len(nodes), _WEIGHT_BUDGET // (weights + 1), _RESULT_BUDGET // (results + 1)
+    )
     return min(max(affordable, _TRIALS[0]), _TRIALS[-1])

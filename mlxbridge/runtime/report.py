@@ -29,7 +29,7 @@ class Report:
         runner: "coreml", "simulator", or "mlx" for a plan without a Core ML segment.
         size: Bytes in the program's packages.
         kept_float32: The ops of a float16 program that run in float32.
-        problem: Why the results could not be compared, if so.
+        problem: Why the results could not be compared, or would overflow on a Neural Engine, if so.
     """
 
     errors: dict[str, float]

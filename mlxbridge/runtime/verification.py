@@ -1,6 +1,6 @@
 """Compares a program's results with MLX's, and finds the first op at which they part."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,11 +8,16 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.coreml.compiled import size_of
+from mlxbridge.coreml.neural_engine import overflow
+from mlxbridge.coreml.reader import Op
+from mlxbridge.coreml.runner import why_absent
 from mlxbridge.coreml.stored import PackageError
 from mlxbridge.graph import Graph, Value, replay
 from mlxbridge.graph.float16 import peak
 from mlxbridge.graph.precise import run_precisely
 from mlxbridge.graph.primitives import HALVES
+from mlxbridge.runtime import trees
 from mlxbridge.runtime.build import Draft
 from mlxbridge.runtime.comparison import error_of, on_host
 from mlxbridge.runtime.divergence import first_divergence
@@ -20,6 +25,7 @@ from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.program import Program
 from mlxbridge.runtime.report import Report
 from mlxbridge.runtime.signature import Call, Example
+from mlxbridge.runtime.trees import Spec
 
 # One step between an output's values in these dtypes, at its peak.
 _RESOLUTION = {mx.float16: 2.0**-10, mx.bfloat16: 2.0**-7}
@@ -31,9 +37,20 @@ _NOISE = 1e-5
 
 def verify(program: Program | Function, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Run `program` and `fn` on the same arguments. The report is true if their results agree."""
-    function = program.select(args, kwargs)[0] if isinstance(program, Program) else program
+    if not isinstance(program, Program | Function):
+        raise TypeError(f"verify takes a program and then its function, not a {type(program).__name__} first")
+    program = program if isinstance(program, Program) else Program({"main": program})
+    function, inputs = program.select(args, kwargs)
+    function.check_bounds(inputs)
     checker = Checker(Draft(Call(Example(fn, args, kwargs))))
-    return checker.explained(function, checker.check(function))
+    return checker.explained(function, checker.check(function, inputs))
+
+
+def _places(specs: Sequence[Spec], layout: Any) -> list[int]:
+    """Where each of `specs` is in `layout`. A dict's keys may be in another order there."""
+    places = {spec.name: i for i, spec in enumerate(trees.specs(layout))}
+    names = [spec.name for spec in specs]
+    return [places[name] for name in names] if places.keys() == set(names) else list(range(len(names)))
 
 
 def _results_in_mlx(draft: Draft) -> list[mx.array]:
@@ -101,25 +118,35 @@ class Checker:
             return float(np.abs(result - expected).max()) / scale
         return float("inf")
 
-    def check(self, function: Function) -> Report:
-        segments, outputs = function.native_segments, self.draft.graph.outputs
+    def check(self, function: Function, inputs: Sequence[mx.array] | None = None) -> Report:
+        """`inputs` are the call's arrays as `function` takes them, if not as the draft does."""
+        outputs = self.draft.graph.outputs
         tolerance = max([function.tolerance, *(_RESOLUTION.get(y.dtype, 0.0) for y in outputs)])
-        size = sum(
-            f.stat().st_size for p in {s.package for s in segments} for f in p.rglob("*") if f.is_file()
-        )
-        report = Report({}, tolerance, function.runner, size, function.kept_float32)
+        size = sum(map(size_of, {segment.package for segment in function.native_segments}))
+        overflows: list[str] = []
+
+        def observe(op: Op, _: str, result: np.ndarray) -> None:
+            overflows.extend(filter(None, [overflow(op, result)]))
+
         try:
-            results = function.plan.run(self.draft.call.inputs)
+            results = function.plan.run(self.draft.call.inputs if inputs is None else inputs, observe)
         except PackageError as error:
-            return replace(report, problem=f"it does not run ({error})")
-        if [y.shape for y in results] != [y.shape for y in outputs]:
+            runner = "simulator" if why_absent() else "coreml"
+            return Report(
+                {}, tolerance, runner, size, function.kept_float32, None, f"it does not run ({error})"
+            )
+        report = Report({}, tolerance, function.runner, size, function.kept_float32)
+        places = _places(function.outputs, self.draft.call.signature.result)
+        if len(results) != len(outputs) or [y.shape for y in results] != [outputs[i].shape for i in places]:
             return replace(report, problem=f"its results have shapes {[y.shape for y in results]}")
-        for i, (spec, result) in enumerate(zip(function.outputs, map(on_host, results), strict=True)):
+        for i, spec, result in zip(places, function.outputs, map(on_host, results), strict=True):
             report.errors[spec.name] = self._error(result, i, tolerance)
-        return report
+        return replace(report, problem=overflows[0]) if overflows and report.ok else report
 
     def explained(self, function: Function, report: Report) -> Report:
-        """`report`, with the first op that diverges if it is not ok."""
-        if report.ok:
+        """`report`, with the first op that diverges if the results differ and the two graphs line up."""
+        signature = self.draft.call.signature
+        orders = _places(function.inputs, signature.parameters), _places(function.outputs, signature.result)
+        if report.ok or report.problem or any(order != sorted(order) for order in orders):
             return report
         return replace(report, first_divergence=first_divergence(self.draft, function, report.tolerance))

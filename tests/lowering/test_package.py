@@ -52,7 +52,7 @@ def test_functions_share_one_copy_of_their_weights(tmp_path, normal, validate):
     description = import_coremltools().utils.load_spec(str(path)).description
     assert (description.defaultFunctionName, description.metadata.userDefined["note"]) == ("long", "naïve")
     for name, x in inputs.items():
-        result = open_model(path, name, quiet=True).predict({"x": np.asarray(x)})["y"]
+        result = open_model(path, name).predict({"x": np.asarray(x)})["y"]
         np.testing.assert_allclose(result, x @ (weight * 2), atol=1e-4)
 
 
@@ -63,7 +63,7 @@ def test_every_feature_gets_a_legal_name_of_its_own(tmp_path, validate):
     graph = trace(awkward, mx.array(2.0), mx.array(3.0), mx.ones(3))
     written(tmp_path / "m.mlpackage", main=Function(graph, ["state", "0.é", "c"], ["state", "t", "t", "n0"]))
     assert all(x.child_ops for x in validate(tmp_path / "m.mlpackage").functions["main"].inputs.values())
-    model = open_model(tmp_path / "m.mlpackage", quiet=True)
+    model = open_model(tmp_path / "m.mlpackage")
     assert len({feature.name for feature in (*model.inputs, *model.outputs)}) == 7
     results = model.predict({x.name: np.full(x.shape, n, np.float32) for n, x in enumerate(model.inputs, 2)})
     assert [y.tolist() for y in results.values()] == [[2], [6], [6], [1, 2]]
@@ -96,5 +96,5 @@ def test_a_deep_graph_needs_no_recursion(tmp_path, step):
 
     x = mx.arange(6.0).reshape(3, 2)
     written(tmp_path / "m.mlpackage", main=Function(trace(deep, x), ["x"], ["y"]))
-    result = open_model(tmp_path / "m.mlpackage", quiet=True).predict({"x": np.asarray(x)})["y"]
+    result = open_model(tmp_path / "m.mlpackage").predict({"x": np.asarray(x)})["y"]
     np.testing.assert_array_equal(result, deep(x))

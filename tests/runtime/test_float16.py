@@ -1,6 +1,7 @@
 """Float16 programs are right by default: by rule, by repair, or not at all."""
 
 import json
+import re
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,6 +11,7 @@ from parity import assert_close, wide
 
 import mlxbridge
 from mlxbridge import ConversionError
+from mlxbridge.coreml.reader import read_package
 
 X = mx.random.normal((4, 32), key=mx.random.key(0))
 
@@ -64,6 +66,49 @@ def test_verify_names_the_first_op_that_diverges(tmp_path):
 
     network.layers[2].weight *= 2
     assert "first op to diverge is Linear in layers.2" in str(mlxbridge.verify(program, network, X))
+
+
+NEURAL_ENGINE_OVERFLOWS = {
+    "Slice": (lambda x: x[:, 1:] / 8, 3000 * X, "slice_by_index gives .* past 4094"),
+    "Linear": (lambda x: x @ mx.ones((32, 4)) / 8, X + 1200, "linear gives .* past 32752"),
+}
+
+
+@pytest.mark.parametrize("op", NEURAL_ENGINE_OVERFLOWS)
+def test_what_overflows_only_on_the_neural_engine_is_reported_and_repaired(op):
+    fn, large, message = NEURAL_ENGINE_OVERFLOWS[op]
+    report = mlxbridge.verify(mlxbridge.convert(fn, X), fn, large)
+    assert not report and re.search(message, report.problem)
+    program = mlxbridge.convert(fn, large)
+    ops = read_package(program.plan.segments[0].package).function().ops
+    assert [op.outputs[0].dtype for op in ops if op.type == message.split()[0]] == ["fp32"]
+    assert_close(program(large), wide(fn(large)), 1e-2)
+
+
+def test_other_slices_may_hold_large_values():
+    def fn(x):
+        return (x / 2)[1:, :5]
+
+    program = mlxbridge.convert(fn, 9000 * X)
+    ops = read_package(program.plan.segments[0].package).function().ops
+    assert {op.outputs[0].dtype for op in ops if op.type == "slice_by_index"} == {"fp16"}
+
+
+def test_verify_pairs_a_dicts_arrays_by_key():
+    program = mlxbridge.convert(lambda d: {"sum": d["a"] + d["b"], "gap": d["a"] - d["b"]}, {"a": X, "b": -X})
+    given = {"b": X, "a": 3 * X}
+    assert mlxbridge.verify(program, lambda d: {"gap": d["a"] - d["b"], "sum": d["a"] + d["b"]}, given)
+    assert not mlxbridge.verify(program, lambda d: {"gap": d["a"] + d["b"], "sum": d["a"] - d["b"]}, given)
+
+
+def test_verify_refuses_what_a_call_would():
+    program = mlxbridge.convert(lambda i: i + 1, mx.array([1, 2], mx.int64))
+    with pytest.raises(ValueError, match=r"i must have shape \(2,\)"):
+        mlxbridge.verify(program["main"], lambda i: i + 1, mx.array([[1, 2]], mx.int64))
+    with pytest.raises(ValueError, match="i must hold values from"):
+        mlxbridge.verify(program, lambda i: i + 1, mx.array([1, 2**40], mx.int64))
+    with pytest.raises(TypeError, match="a program and then its function"):
+        mlxbridge.verify(mx.negative, program, X)
 
 
 def test_what_float32_cannot_repair_fails_and_names_the_op():

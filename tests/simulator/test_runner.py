@@ -2,20 +2,26 @@
 
 import gc
 import json
+import os
 import platform
 import shutil
 import sys
+import tempfile
 import weakref
+from types import SimpleNamespace
 
 import fake_mac
+import mlx.core as mx
 import numpy as np
 import pytest
 from mil_programs import ct, mb, saved, types
 
+import mlxbridge
 from mlxbridge.cli import main
 from mlxbridge.coreml import compiled, runner
 from mlxbridge.coreml.stored import PackageError
-from mlxbridge.errors import MLXBridgeError
+from mlxbridge.errors import ConversionError, MLXBridgeError
+from mlxbridge.runtime import Example, compilation, convert_functions
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -62,7 +68,7 @@ def test_results_are_the_callers_own_in_their_declared_types(package, mac):
     assert results["total"].shape == () and results["total"] == 30
 
 
-def test_core_ml_never_holds_the_last_reference_to_an_input(package, mac):
+def test_core_ml_never_holds_the_last_reference_to_an_input(package, mac, monkeypatch):
     model = runner.open_model(package)
     model.predict({"x": X}), model.predict({"x": X + 1})
     assert mac.fed[0] is mac.fed[1]
@@ -70,24 +76,67 @@ def test_core_ml_never_holds_the_last_reference_to_an_input(package, mac):
     del model, mac.fed[:]
     gc.collect()
     assert buffer() is not None
+    monkeypatch.setattr(runner, "_LINGER_SECONDS", 0)
+    runner.open_model(package).predict({"x": X})
+    assert buffer() is None
+
+
+def compiled_path(package):
+    """For a model that is closed at once."""
+    return compiled.cached_model(package, lambda: None)
 
 
 def test_a_package_compiles_once_wherever_it_lies_and_again_when_it_changes(package, mac, tmp_path):
-    first = compiled.compiled_path(package)
-    assert compiled.compiled_path(scaled(tmp_path / "other.mlpackage", 3)) != first
+    first = compiled_path(package)
+    assert compiled_path(scaled(tmp_path / "other.mlpackage", 3)) != first
     mac(compileModel=None)
-    assert compiled.compiled_path(shutil.copytree(package, tmp_path / "copy.mlpackage")) == first
+    assert compiled_path(shutil.copytree(package, tmp_path / "copy.mlpackage")) == first
 
 
 def test_a_broken_entry_is_rebuilt_and_the_cache_is_bounded(package, mac, tmp_path, monkeypatch):
-    first = compiled.compiled_path(package)
+    first = compiled_path(package)
     (first / "coremldata.bin").unlink()
-    assert (
-        compiled.compiled_path(shutil.copytree(package, tmp_path / "no suffix")) / "coremldata.bin"
-    ).exists()
+    assert (compiled_path(shutil.copytree(package, tmp_path / "no suffix")) / "coremldata.bin").exists()
     monkeypatch.setattr(compiled, "_MOST_MODELS", 1)
-    second = compiled.compiled_path(scaled(tmp_path / "other.mlpackage", 3))
+    second = compiled_path(scaled(tmp_path / "other.mlpackage", 3))
     assert list(first.parent.iterdir()) == [second]
+
+
+def test_an_open_model_stays_in_a_full_cache(package, mac, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiled, "_MOST_MODELS", 1)
+    models = [runner.open_model(path) for path in (package, scaled(tmp_path / "other.mlpackage", 3))]
+    assert [model.predict({"x": X})["total"] for model in models] == [30, 45]
+
+
+def test_a_package_of_links_compiles(package, mac, tmp_path):
+    linked = shutil.copytree(package, tmp_path / "linked.mlpackage", copy_function=os.symlink)
+    assert runner.open_model(linked).predict({"x": X})["total"] == 30
+
+
+def refuse(*_):
+    """Core ML's reports are the description of a dictionary, on several lines."""
+    raise RuntimeError('{\n    NSLocalizedDescription = "error -14";\n}')
+
+
+@pytest.mark.parametrize(
+    ("compile_model", "message"),
+    [
+        (refuse, r'could not compile .*: \{ NSLocalizedDescription = "error -14"; \}$'),
+        (lambda _: tempfile.mkdtemp(), "left no compiled model"),
+    ],
+)
+def test_a_failure_to_compile_is_one_line(package, mac, compile_model, message):
+    mac(compileModel=staticmethod(compile_model))
+    with pytest.raises(PackageError, match=message):
+        runner.open_model(package)
+
+
+def test_a_later_failure_is_a_package_error(package, mac):
+    model = runner.open_model(package)
+    model.predict({"x": X})
+    mac.fed = SimpleNamespace(append=refuse)
+    with pytest.raises(PackageError, match=r"could not run .*error -14"):
+        model.predict({"x": X})
 
 
 @pytest.mark.parametrize("fault", ["wrong", "error"])
@@ -111,6 +160,68 @@ def test_a_model_that_is_wrong_everywhere_gives_no_result(package, mac):
         runner.open_model(package).predict({"x": X})
 
 
+def altered(change):
+    """A `predict` whose results pass through `change`."""
+    return lambda *arguments: {k: change(y) for k, y in fake_mac.ModelProxy.predict(*arguments).items()}
+
+
+def test_a_result_of_another_shape_is_wrong(package, mac):
+    mac(predict=altered(lambda y: y.T))
+    with pytest.raises(PackageError, match="y disagreed with the simulator"):
+        runner.open_model(package).predict({"x": X})
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_rounding_noise_and_near_ties_may_differ_from_the_simulators(mac):
+    def fn(x):
+        return (x - x.mean()).sum(), x.argmax()
+
+    x = mx.array([10.1, 20.3, 33.3, 33.3, 47.7, 47.7])
+    program = mlxbridge.convert(fn, x, verify=False)
+    mac(predict=altered(lambda y: y + 1 if y.dtype == np.int32 else np.zeros_like(y)))
+    assert [y.item() for y in program(x)] == [0, 5]
+
+
+def test_a_bad_first_input_does_not_use_up_the_check(mac):
+    program = mlxbridge.convert(lambda i: mx.array(X)[i], mx.array([1]), verify=False)
+    mac(predict=altered(np.negative))
+    with pytest.raises(PackageError, match="index 7 is out of bounds"):
+        program(mx.array([7]))
+    with pytest.raises(PackageError, match="disagreed with the simulator"):
+        program(mx.array([1]))
+
+
+def test_a_package_that_the_simulator_cannot_run_goes_unchecked(mac, tmp_path):
+    path = saved(tmp_path / "m.mlpackage", lambda x: mb.random_categorical(x=x, name="y"), (2, 3))
+    mac(__init__=lambda *_: None, predict=lambda *_: {"y": np.float32([[2], [1]])})
+    assert runner.open_model(path).predict({"x": X})["y"].tolist() == [[2], [1]]
+
+
+def test_conversion_compares_core_mls_own_results_with_mlx(mac, tmp_path):
+    x = mx.array(X)
+    program = convert_functions({"exp": Example(mx.exp, [x]), "sin": Example(mx.sin, [x])})
+    assert program.report.runner == "coreml" and mlxbridge.verify(program["sin"], mx.sin, -x)
+    mac(predict=altered(lambda y: 1.03 * y))  # too little for the runner's own check
+    with pytest.raises(ConversionError, match=r"Run by Core ML, the program disagrees .* off by 0\.03"):
+        mlxbridge.convert(mx.exp, x)
+
+
+def test_the_trials_of_a_repair_stay_out_of_the_cache(mac, tmp_path):
+    program = mlxbridge.convert(lambda x: mx.tanh(((x + 1000) - 1000) * 3), mx.array(X / 17))
+    assert program.report.kept_float32 == ["Add", "Subtract"]
+    assert len(list(tmp_path.rglob("*.mlmodelc"))) == 2  # the first attempt and the result
+
+
+def test_compile_runs_in_core_ml_or_else_in_mlx(mac, monkeypatch):
+    monkeypatch.setattr(compilation, "has_core_ml", compilation.has_core_ml.__wrapped__)
+    x = mx.array(X)
+    np.testing.assert_array_equal(mlxbridge.compile(mx.square)(x), X * X)
+    assert len(mac.fed) == 2
+    mac(compileModel=staticmethod(refuse))
+    with pytest.warns(RuntimeWarning, match=r"runs this call in MLX.*error -14"):
+        np.testing.assert_array_equal(mlxbridge.compile(mx.negative)(x), -X)
+
+
 def test_a_state_lasts_between_calls(mac, tmp_path):
     specs = [mb.TensorSpec((1,), types.fp16), mb.StateTensorSpec((1,), types.fp16)]
 
@@ -131,6 +242,11 @@ def test_inspect_shows_the_compute_plan(package, mac, capsys):
     assert "Neural Engine, 50.0% of the cost" in capsys.readouterr().out
 
 
+def test_the_compute_plan_leaves_out_what_is_placed_nowhere(mac):
+    program = mlxbridge.convert(mx.exp, mx.array(X), verify=False)  # between two casts
+    assert [op.type for op in program.plan.segments[0].model().compute_plan()] == ["exp"]
+
+
 def test_probe_tells_ready_from_broken(package, mac, monkeypatch):
     assert runner.probe()["Core ML"][0] == "ready"
     assert runner.probe()["Neural Engine"] == ("ready", "16 cores")
@@ -146,5 +262,7 @@ def test_without_core_ml_the_simulator_runs(package, monkeypatch, system, reason
     monkeypatch.setattr(platform, "mac_ver", lambda: ("14.6", ("", "", ""), "arm64"))
     state, detail = runner.probe()["Core ML"]
     assert state == "absent" and reason in detail
+    program = mlxbridge.load(package)
     with pytest.warns(runner.SimulatorWarning, match="run in the simulator"):
-        assert runner.open_model(package).backend == "simulator"
+        assert program(X)[1].item() == 30
+    assert program["main"].runner == "simulator"
