@@ -45,7 +45,7 @@ def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
     if isinstance(error, MLXBridgeError | OSError | TypeError | ValueError):
-        return str(error)
+        return str(error).replace("allow_kernels=True", "--trust-remote-code")
     return f"{type(error).__name__}: {error} (--traceback shows where)"
 
 

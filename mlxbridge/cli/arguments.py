@@ -1,6 +1,6 @@
 """Arguments that several commands share."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 
@@ -17,6 +17,13 @@ def not_negative(text: str) -> float:
     except ValueError:
         pass
     raise ArgumentTypeError(f"{text!r} is not a number from zero up")
+
+
+def refuse(options: Namespace, why: str, *names: str) -> None:
+    """Raise if any of these options was given, since it would have no effect."""
+    for name in names:
+        if getattr(options, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} {why}")
 
 
 def add_package(parser: ArgumentParser) -> None:

@@ -6,13 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlxbridge.cli.arguments import add_source, not_negative, positive
+from mlxbridge.cli.arguments import add_source, not_negative, positive, refuse
 from mlxbridge.cli.output import megabytes, progress, report
 
 if TYPE_CHECKING:
     from mlxbridge.runtime import Program
 
-_DEFAULT_CONTEXT = 1024
+_DEFAULT_CONTEXT, _DEFAULT_CHUNK = 1024, 64
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -47,7 +47,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help=f"prefill and decode functions with a cache of N tokens (the default, with {_DEFAULT_CONTEXT})",
     )
-    language.add_argument("--chunk", type=positive, default=64, metavar="N", help="tokens per prefill call")
+    language.add_argument(
+        "--chunk", type=positive, metavar="N", help=f"tokens per prefill call (default: {_DEFAULT_CHUNK})"
+    )
 
 
 def run(options: Namespace) -> int:
@@ -87,8 +89,7 @@ def _function(options: Namespace, **settings: Any) -> tuple["Program", Any]:
     from mlxbridge.cli.sources import load_examples
     from mlxbridge.runtime import convert_functions
 
-    if options.seq_len or options.context:
-        raise ValueError("--seq-len and --context are for language models: give a function --inputs")
+    refuse(options, "is for language models: give a function --inputs", "seq_len", "context", "chunk")
     settings["progress"]("Loading")
     examples = load_examples(options.source, options.inputs, options.trust_remote_code)
     return convert_functions(examples, **settings), None
@@ -98,11 +99,13 @@ def _language_model(options: Namespace, **settings: Any) -> tuple["Program", Any
     from mlxbridge.cli.language import load_language_model
     from mlxbridge.lm.export import convert_cached, convert_logits
 
+    if options.seq_len:
+        refuse(options, "is for a model with a cache, which --seq-len does not make", "chunk")
     model = load_language_model(options, settings["progress"])
     if options.seq_len:
         return convert_logits(model, options.seq_len, **settings), model
     context = options.context or min(_DEFAULT_CONTEXT, model.max_tokens or _DEFAULT_CONTEXT)
-    return convert_cached(model, context, options.chunk, **settings), model
+    return convert_cached(model, context, options.chunk or _DEFAULT_CHUNK, **settings), model
 
 
 def _facts(program: "Program", target: Path, tokenizer: Path | None) -> dict[str, Any]:

@@ -65,6 +65,8 @@ def run(options: Namespace) -> int:
 
 
 def _encode(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
+    if any("\ud800" <= c <= "\udfff" for c in prompt):  # how Python passes on bytes that it cannot decode
+        raise ValueError("the prompt is not UTF-8 text")
     if raw or not tokenizer.has_chat_template:
         return tokenizer.encode(prompt)
     messages = [{"role": "user", "content": prompt}]

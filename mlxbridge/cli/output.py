@@ -22,7 +22,8 @@ def megabytes(count: int) -> str:
 
 def report(options: Namespace, facts: dict[str, Any], lines: Iterable[str]) -> None:
     if options.json:
-        print(json.dumps(facts, indent=2))
+        # JSON has no NaN or infinity, so they become null.
+        print(json.dumps(json.loads(json.dumps(facts), parse_constant=lambda _: None), indent=2))
         return
     for line in lines:
         print(" " * (len(line) - len(line.lstrip(" "))) + one_line(line))

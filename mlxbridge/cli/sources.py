@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.errors import MLXBridgeError
+from mlxbridge.graph.primitives import dtype_named
 from mlxbridge.runtime import Example
 
 
@@ -44,10 +45,7 @@ def _from_factory(source: str) -> dict[str, Example]:
     file, _, name = source.rpartition(":")
     if not file.endswith(".py") or not name:
         raise MLXBridgeError(f"name the function that builds the model, as in {source.rstrip(':')}:build")
-    factory = getattr(_import(Path(file).expanduser()), name, None)
-    if not callable(factory):
-        raise MLXBridgeError(f"{file} has no function {name!r}")
-    match factory():
+    match _call_factory(Path(file).expanduser(), name):
         case Example() as example:
             return _named([example])
         case made if callable(made):
@@ -59,6 +57,16 @@ def _from_factory(source: str) -> dict[str, Example]:
         case (fn, *args) if callable(fn):
             return _named([Example(fn, args)])
     raise MLXBridgeError(f"{source} must return a function or module, alone or with its example inputs")
+
+
+def _call_factory(file: Path, name: str) -> Any:
+    try:
+        factory = getattr(_import(file), name, None)
+        if not callable(factory):
+            raise MLXBridgeError(f"{file} has no function {name!r}")
+        return factory()
+    except SystemExit as stop:  # its status may be 0, which would pass for ours
+        raise MLXBridgeError(f"{file} called sys.exit({stop.code!r}) before it gave a model") from stop
 
 
 def _import(file: Path) -> Any:
@@ -104,13 +112,23 @@ def _signatures(fn: Callable[..., Any]) -> list[str]:
 def _input(text: str, random: np.random.Generator) -> mx.array:
     """Floats are standard normal. Integers are 0 or 1, since they may be indices."""
     if text.endswith(".npy"):
-        return mx.array(np.load(Path(text).expanduser()))
+        return _read_array(Path(text).expanduser())
     sizes, _, name = text.partition(":")
-    dtype = getattr(mx, {"": "float32", "bool": "bool_"}.get(name, name), None)
-    if not re.fullmatch(r"(\d+([x,]\d+)*)?", sizes) or not isinstance(dtype, mx.Dtype):
+    if not re.fullmatch(r"(\d+([x,]\d+)*)?", sizes):
         raise ValueError(f"{text!r} is neither an .npy file nor a shape such as 1x3x224 or 1x16:int32")
-    shape = tuple(map(int, re.findall(r"\d+", sizes)))
+    shape, dtype = tuple(map(int, re.findall(r"\d+", sizes))), dtype_named(name or "float32")
     if not mx.issubdtype(dtype, mx.inexact):
         return mx.array(random.integers(2, size=shape)).astype(dtype)
     real, imaginary = random.standard_normal((2, *shape), np.float32)
     return mx.array(np.asarray(real + 1j * imaginary if dtype == mx.complex64 else real)).astype(dtype)
+
+
+def _read_array(file: Path) -> mx.array:
+    try:
+        with file.open("rb") as opened:
+            host = np.lib.format.read_array(opened)
+    except ValueError as error:
+        raise MLXBridgeError(f"{file} is not a whole .npy file of numbers: {error}") from error
+    if host.dtype.kind not in "biufc":
+        raise MLXBridgeError(f"{file} must hold numbers, not {host.dtype}")
+    return mx.array(host.astype(host.dtype.newbyteorder("=")))

@@ -1,18 +1,19 @@
 """Compare a saved model with its MLX source, on input that it was not converted with."""
 
-import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlxbridge.cli.arguments import add_package, add_source, not_negative, positive
+from mlxbridge.cli.arguments import add_package, add_source, not_negative, positive, refuse
 from mlxbridge.cli.output import RUNNERS, progress, report
 
 if TYPE_CHECKING:
     from mlxbridge.runtime import Program
 
 Findings = dict[str, tuple[dict[str, Any], str]]  # by function: the facts, with "ok", and a sentence
+
+_TOKENS, _MIN_AGREEMENT = 256, 97
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,15 +23,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     language.add_argument(
         "--text", type=Path, metavar="FILE", help="the text to predict (default: a built-in one)"
     )
-    language.add_argument(
-        "--tokens", type=positive, default=256, metavar="N", help="how much of it (default: 256)"
-    )
+    language.add_argument("--tokens", type=positive, metavar="N", help=f"how much of it (default: {_TOKENS})")
     language.add_argument(
         "--min-agreement",
         type=not_negative,
-        default=97.0,
         metavar="PERCENT",
-        help="fail if fewer top-1 tokens are MLX's (default: 97)",
+        help=f"fail if fewer top-1 tokens are MLX's (default: {_MIN_AGREEMENT})",
     )
 
 
@@ -49,15 +47,15 @@ def run(options: Namespace) -> int:
 
 def _function(program: "Program", options: Namespace, stage: Callable[[str], None]) -> Findings:
     from mlxbridge.cli.sources import load_examples
-    from mlxbridge.runtime import verify
+    from mlxbridge.runtime import Program, verify
 
-    if options.text:
-        raise ValueError("--text is for language models: give a function --inputs")
+    refuse(options, "is for language models", "text", "tokens", "min_agreement")
     findings = {}
     for name, example in load_examples(options.source, options.inputs, options.trust_remote_code, 1).items():
         stage(f"Verifying {name}")
         by_name = name in program.functions and not options.inputs
-        found = verify(program[name] if by_name else program, example.fn, *example.args, **example.kwargs)
+        candidates = Program({name: program[name]}) if by_name else program
+        found = verify(candidates, example.fn, *example.args, **example.kwargs)
         findings[name] = found.to_dict(), str(found)
     return findings
 
@@ -67,19 +65,21 @@ def _language_model(program: "Program", options: Namespace, stage: Callable[[str
     from mlxbridge.lm.agreement import top1_agreement
     from mlxbridge.lm.samples import FOR_CHECKING, sample_ids
 
-    text = options.text and _read_text(options.text.expanduser(), options.tokens)
+    tokens = options.tokens or _TOKENS
+    required = _MIN_AGREEMENT if options.min_agreement is None else options.min_agreement
+    text = options.text and _read_text(options.text.expanduser(), tokens)
     model = load_language_model(options, stage)
-    ids = sample_ids(model, options.tokens, FOR_CHECKING) if text is None else model.encode(text)
+    ids = sample_ids(model, tokens, FOR_CHECKING) if text is None else model.encode(text)
     stage("Predicting, with the package and with MLX")
     findings = {}
-    for name, found in top1_agreement(program, model, ids[: options.tokens]).items():
-        ok = 100 * found.same >= options.min_agreement * found.tokens
-        runner = next((segment.model().backend for segment in program[name].native_segments), "mlx")
+    for name, found in top1_agreement(program, model, ids[:tokens]).items():
+        ok = 100 * found.same >= required * found.tokens
+        runner = program[name].runner
         facts = {"ok": ok, "runner": runner, "tokens": found.tokens, "top1_agreement": found.share}
         findings[name] = (
-            facts | {"error": found.error if math.isfinite(found.error) else None},
+            facts | {"error": found.error},
             f"Run by {RUNNERS[runner]}, {found.same} of {found.tokens} top-1 tokens are MLX's: "
-            f"{found.share:.1%}, {'meeting' if ok else 'below'} the required {options.min_agreement:g}%. "
+            f"{found.share:.1%}, {'meeting' if ok else 'below'} the required {required:g}%. "
             f"The logits are off by at most {found.error:.2g} of their peak.",
         )
     return findings

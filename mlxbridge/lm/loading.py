@@ -1,6 +1,8 @@
 """Loads mlx-lm models and their tokenizers, from a folder or from Hugging Face."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,17 +15,11 @@ from mlxbridge.lm.blas import use_numpy_blas
 # By name, since they are copied to ship with a package, and a model's folder may hold private files too.
 TOKENIZER_FILES = (
     *("config.json", "generation_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *(
-        "tokenizer*",
-        "vocab.*",
-        "merges.txt",
-        "chat_template.*",
-        "*.tiktoken",
-        "tiktoken.model",
-        "tekken.json",
-    ),
+    *("tokenizer*", "vocab.*", "merges.txt", "*.tiktoken", "tiktoken.model", "tekken.json"),
+    "chat_template.*",
 )
 CODE_FILES = ("*.py",)
+_NEEDS_TRUST = "it brings its own Python code; to run that, pass --trust-remote-code"
 
 
 def mlx_lm_module(name: str) -> Any:
@@ -31,6 +27,15 @@ def mlx_lm_module(name: str) -> Any:
         return importlib.import_module(f"mlx_lm.{name}")
     except ImportError as error:
         raise MLXBridgeError(f"language models need mlx-lm ({error}): run `pip install mlx-lm`") from error
+
+
+@contextmanager
+def _loading(what: object) -> Iterator[None]:
+    """Names the culprit. What a damaged file makes the libraries raise may be as vague as Exception."""
+    try:
+        yield
+    except Exception as error:
+        raise MLXBridgeError(f"cannot load {what}: {error}") from error
 
 
 @dataclass(eq=False)
@@ -72,7 +77,8 @@ class LanguageModel:
             return load_tokenizer(self.folder, self.trust_remote_code).encode(text)
         from tokenizers import Tokenizer
 
-        tokenizer = Tokenizer.from_file(str(quick))
+        with _loading(quick):
+            tokenizer = Tokenizer.from_file(str(quick))
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer.encode(text).ids
@@ -83,12 +89,10 @@ def load_model(source: str | Path, *, trust_remote_code: bool = False) -> Langua
     utils, folder = mlx_lm_module("utils"), model_folder(str(source), trust_remote_code)
     if not (folder / "config.json").is_file():
         raise MLXBridgeError(f"{source} is not an mlx-lm model: it has no config.json")
-    try:
+    with _loading(f"{source} with mlx-lm"):
         if "model_file" in utils.load_config(folder) and not trust_remote_code:
-            raise MLXBridgeError(f"{source} brings its own Python code: to run it, pass --trust-remote-code")
+            raise MLXBridgeError(_NEEDS_TRUST)
         model, config = utils.load_model(folder, trust_remote_code=trust_remote_code)
-    except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
-        raise MLXBridgeError(f"mlx-lm cannot load {source}: {error}") from error
     model.set_dtype(mx.float32)
     use_numpy_blas(model)
     return LanguageModel(model, config, folder, trust_remote_code)
@@ -96,8 +100,14 @@ def load_model(source: str | Path, *, trust_remote_code: bool = False) -> Langua
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     utils = mlx_lm_module("utils")
-    ends = utils.load_config(folder).get("eos_token_id")
-    return utils.load_tokenizer(folder, {"trust_remote_code": trust_remote_code}, eos_token_ids=ends)
+    with _loading(f"the tokenizer in {folder}"):
+        ends = utils.load_config(folder).get("eos_token_id")
+        try:
+            return utils.load_tokenizer(folder, {"trust_remote_code": trust_remote_code}, eos_token_ids=ends)
+        except ValueError as error:
+            if "trust_remote_code" in str(error):
+                raise MLXBridgeError(_NEEDS_TRUST) from error
+            raise
 
 
 def model_folder(source: str, with_code: bool) -> Path:

@@ -15,6 +15,7 @@ import mlx.nn as nn
 
 from mlxbridge import ssm
 from mlxbridge.errors import MLXBridgeError
+from mlxbridge.lm.loading import mlx_lm_module
 from mlxbridge.ssm.arguments import masked
 
 
@@ -63,10 +64,7 @@ def fingerprint(function: Any) -> str | None:
 def _owner(path: str) -> Any:
     """The module or class at `path` under mlx_lm.models, or None."""
     module, _, name = path.partition(".")
-    try:
-        import_module("mlx_lm")
-    except ImportError as error:
-        raise MLXBridgeError(f"patch_mlx_lm needs mlx-lm ({error}): run `pip install mlx-lm`") from error
+    mlx_lm_module("models")  # a missing mlx-lm is another error than a missing model
     try:
         found = import_module(f"mlx_lm.models.{module}")
     except ImportError:

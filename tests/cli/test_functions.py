@@ -1,5 +1,6 @@
 """The commands, given file.py:factory and .mlxfn sources."""
 
+import runpy
 import signal
 import subprocess
 import sys
@@ -11,16 +12,17 @@ import numpy as np
 import pytest
 
 import mlxbridge
+from mlxbridge.cli.sources import load_examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::mlxbridge.coreml.runner.SimulatorWarning")
 
 SOURCE = """
-import time
+import signal, time
 import mlx.core as mx
 import mlx.nn as nn
 
 def alone(seed=0):
-    print("noise that is no part of the report")
+    print("[noise that is no part of the report]")
     mx.random.seed(seed)
     return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.Linear(64, 64))
 
@@ -36,10 +38,19 @@ def hybrid():
 def wide():
     return nn.Conv1d(2, 2, 15), mx.ones((1, 40, 2))
 
+def kernel():
+    twice = mx.fast.metal_kernel("twice", ["x"], ["y"], "y[0] = 2 * x[0];")
+    launch = {"output_shapes": [(1,)], "output_dtypes": [mx.float32], "grid": (1, 1, 1)}
+    return lambda x: twice(inputs=[x], threadgroup=(1, 1, 1), **launch), mx.ones(1)
+
 def faulty():
     raise RuntimeError("first line\\nsecond line")
 
+def leaves():
+    raise SystemExit(0)
+
 def slow():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     print("waiting", flush=True)
     time.sleep(60)
 """
@@ -116,6 +127,10 @@ def test_a_hybrid_plan_needs_a_bundle(run):
         ("convert net.py:alone --inputs 2y3", "neither an .npy file nor a shape"),
         ("convert net.py:alone --inputs gone.npy", "gone.npy"),
         ("convert net.py:alone --inputs 2x3", "must match"),
+        ("convert net.py:alone --inputs 2x64:float33", "'float33' is not a dtype"),
+        ("convert net.py:leaves", "net.py called sys.exit(0)"),
+        ("convert net.py:build --chunk 8", "--chunk is for language models"),
+        ("convert x --seq-len 8 --chunk 8", "--chunk is for a model with a cache"),
         ("convert net.py:faulty", "first line second line"),
         ("convert net.py:build --seq-len 8", "for language models"),
         ("convert net.py:build --compress zip", "int8"),
@@ -130,10 +145,74 @@ def test_a_hybrid_plan_needs_a_bundle(run):
     ],
 )
 def test_a_failure_is_one_line_and_writes_nothing(run, arguments, message):
-    result = run(*arguments.split())
-    result.err = result.err.replace("noise that is no part of the report\n", "")
-    assert message in result.error
+    assert message in run(*arguments.split()).error
     assert not list(Path().glob("*.ml*"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("net.py:alone --inputs 3x64", "x must have shape (2, 64), not (3, 64)"),
+        ("net.py:alone --inputs 2x64:int32", "x must be float32, not int32"),
+        ("net.py:wide", "x must have shape (2, 64), not (1, 40, 2)"),
+        ("net.py:build --min-agreement 0", "--min-agreement is for language models"),
+    ],
+)
+def test_verify_refuses_what_does_not_fit(run, arguments, message):
+    run("convert", "net.py:build")
+    assert message in run("verify", "net.mlpackage", *arguments.split()).error
+
+
+@pytest.mark.parametrize(
+    ("source", "file", "damage", "message"),
+    [
+        ("build", "**/model.mlmodel", lambda data: data[:300], "truncated"),
+        ("build", "**/weight.bin", lambda data: data[:3000], "truncated"),
+        ("hybrid", "manifest.json", lambda data: data[:300], "damaged"),
+        ("hybrid", "manifest.json", lambda data: b'{"name": "app"}', "not written by mlxbridge"),
+        ("hybrid", "manifest.json", lambda data: data.replace(b'"version": ', b'"version": 9'), "newer"),
+    ],
+)
+def test_a_damaged_foreign_or_newer_package_is_named(run, source, file, damage, message):
+    package = run("convert", f"net.py:{source}", "--json").json["output"]
+    (path,) = Path(package).glob(file)
+    path.write_bytes(damage(path.read_bytes()))
+    for command in (["inspect"], ["verify", f"net.py:{source}"], ["generate", "hello"]):
+        error = run(command[0], package, *command[1:]).error
+        assert Path(package).name in error and message in error
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:150], lambda data: b"some text" * 9])
+def test_a_damaged_or_foreign_input_is_named(run, damage):
+    np.save("x.npy", np.ones((2, 64), np.float32))
+    mx.export_function("f.mlxfn", lambda x: x + mx.arange(64), mx.ones(64))
+    for path in map(Path, ("x.npy", "f.mlxfn")):
+        path.write_bytes(damage(path.read_bytes()))
+    assert "x.npy is not a whole .npy file" in run("convert", "net.py:alone", "--inputs", "x.npy").error
+    assert "f.mlxfn is not a function" in run("convert", "f.mlxfn").error
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">f8", "<f8"])
+@pytest.mark.parametrize("order", "CF")
+def test_an_input_file_of_any_layout_gives_its_values(run, dtype, order):
+    values = np.arange(128).reshape(2, 64)
+    np.save("x.npy", values.astype(dtype, order))
+    examples = load_examples("net.py:alone", [["x.npy"]], trusted=False)
+    np.testing.assert_array_equal(examples["main"].args[0], values)
+
+
+def test_an_input_file_must_hold_numbers(run):
+    np.save("x.npy", ["a"])
+    assert "x.npy must hold numbers" in run("convert", "net.py:alone", "--inputs", "x.npy").error
+
+
+def test_a_stored_kernel_runs_only_on_request(run):
+    fn, x = runpy.run_path("net.py")["kernel"]()
+    mx.export_function("f.mlxfn", fn, x)
+    assert "--trust-remote-code" in run("convert", "f.mlxfn").error
+    assert run("convert", "net.py:kernel").status == 0
+    assert "--trust-remote-code" in run("verify", "net.mlxbridge", "net.py:kernel").error
+    assert run("verify", "net.mlxbridge", "net.py:kernel", "--trust-remote-code").status == 0
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

@@ -94,9 +94,28 @@ def test_a_length_is_held_to_the_models_positions(run):
     assert run("inspect", "short.mlpackage", "--json").json["metadata"]["mlxbridge.context"] == "16"
 
 
-def test_a_damaged_model_is_named(run, model):
-    os.truncate(model / "model.safetensors", 5000)
-    assert "mlx-lm cannot load" in run("convert", model).error
+@pytest.mark.parametrize(
+    ("file", "size"), [("model.safetensors", 5000), ("config.json", 50), ("tokenizer.json", 50)]
+)
+def test_a_damaged_model_is_named(run, model, file, size):
+    os.truncate(model / file, size)
+    assert f"cannot load {model}" in run("convert", model).error
+
+
+def test_generate_names_a_damaged_tokenizer_or_prompt(run):
+    model = save_model(Path("mon modèle"), "llama")
+    run("convert", model, "--context", 8, "-o", "ça va.mlpackage", "--no-verify")
+    assert run("generate", "ça va.mlpackage", "é", "--json").json["prompt_tokens"] == 2
+    assert "prompt is not UTF-8" in run("generate", "ça va.mlpackage", os.fsdecode(b"\xff")).error
+    os.truncate("ça va.tokenizer/tokenizer.json", 50)
+    assert "cannot load the tokenizer in ça va.tokenizer" in run("generate", "ça va.mlpackage", "a").error
+
+
+@pytest.mark.parametrize("options", [[], ["--trust-remote-code"]])
+def test_without_mlx_lm_the_error_says_to_install_it(run, monkeypatch, options):
+    for name in ("mlx_lm", "mlx_lm.utils", "huggingface_hub"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert "pip install mlx-lm" in run("convert", "nobody/nothing", *options).error
 
 
 def test_a_missing_model_is_one_line(tmp_path):
@@ -123,6 +142,26 @@ def test_a_models_code_runs_only_on_request(run, model):
     assert "--trust-remote-code" in run("convert", model, "--seq-len", 4).error
     assert not Path("ran").exists()
     assert run("convert", model, "--seq-len", 4, "--trust-remote-code").status == 0
+    assert Path("ran").exists()
+
+
+def test_a_tokenizers_code_runs_only_on_request(run, model, tmp_path):
+    run("convert", model, "--context", 8, "-o", "m.mlpackage", "--no-verify")
+    (model / "own.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\n"
+        "open('ran', 'w').close()\n"
+        "class Own(PreTrainedTokenizerFast): pass"
+    )
+    settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    command = ["generate", "m.mlpackage", "a", "--tokenizer", str(model)]
+    assert "--trust-remote-code" in run(*command).error
+    assert not Path("ran").exists()
+    # In a process of its own, since transformers copies the code to a cache that it picks on import.
+    cache = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    subprocess.run(
+        [sys.executable, "-m", "mlxbridge", *command, "--trust-remote-code"], env=cache, check=True
+    )
     assert Path("ran").exists()
 
 
