@@ -20,7 +20,9 @@ import numpy as np
 import pytest
 
 import mlxbridge
+from mlxbridge.graph.recorder import as_list
 from mlxbridge.op import recording
+from mlxbridge.selftest.case import gradient_misses, narrow, wide
 
 PATHS = ("portable", "cpu", "emulator", "cuda", "metal", "coreml")
 KERNEL_PATHS = ("cpu", "emulator", "cuda", "metal")
@@ -44,23 +46,12 @@ def on_path(path):
         yield
 
 
-def wide(x):
-    """An MLX array as float64 or complex128 NumPy; integers and booleans stay as they are."""
-    if mx.issubdtype(x.dtype, mx.floating):
-        return np.array(x.astype(mx.float32), dtype=np.float64)
-    return np.array(x, dtype=np.complex128 if x.dtype == mx.complex64 else None)
-
-
 def assert_close(result, expected, tolerance, what="result"):
     """Shapes agree, NaN and infinity sit in the same places, and the error is within a share of the peak."""
     result, expected = wide(result), np.asarray(expected)
     assert result.shape == expected.shape, f"{what}: shape {result.shape}, expected {expected.shape}"
     peak = np.abs(expected[np.isfinite(expected)].astype(np.complex128)).max(initial=0)
     np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance * peak, err_msg=what)
-
-
-def as_tuple(outputs):
-    return tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
 
 
 @dataclass
@@ -89,7 +80,7 @@ class Case:
     paths: Sequence[str] | None = None
 
     def check(self, path):
-        arrays = [self._to_mlx(np.asarray(x)) for x in self.inputs]
+        arrays = [narrow(x, self.dtype) for x in self.inputs]
         if path == "coreml":
             self._check_values(self._run_saved_package(arrays), arrays)
             return
@@ -99,11 +90,6 @@ class Case:
         assert set(self.ops) <= {name for name, _ in ran}, f"ran only {ran}"
         taken = {where for name, where in ran if name.removesuffix(".backward") in self.ops}
         assert taken <= {path}, f"expected the {path} path, but ran {ran}"
-
-    def _to_mlx(self, x):
-        if x.dtype == np.float64:
-            return mx.array(x.astype(np.float32)).astype(self.dtype)
-        return mx.array(x.astype(np.complex64) if x.dtype == np.complex128 else x)
 
     def _limit(self, dtype):
         return max(self.tolerance, ROUNDING.get(dtype, 0))
@@ -116,7 +102,7 @@ class Case:
             return mlxbridge.load(Path(folder, "case.mlpackage"))(*arrays)
 
     def _check_values(self, outputs, arrays):
-        outputs, expected = as_tuple(outputs), as_tuple(self.oracle(*map(wide, arrays)))
+        outputs, expected = as_list(outputs), as_list(self.oracle(*map(wide, arrays)))
         dtypes = self.out_dtypes or [mx.complex64 if np.iscomplexobj(e) else self.dtype for e in expected]
         assert [y.dtype for y in outputs] == list(dtypes)
         for i, (y, e) in enumerate(zip(outputs, expected, strict=True)):
@@ -127,31 +113,6 @@ class Case:
         positions = inexact if self.grad is None else list(self.grad)
         if not positions:
             return
-        rng, point = np.random.default_rng(0), [wide(x) for x in arrays]
-
-        def noise(like):
-            real = rng.standard_normal(like.shape)
-            return real + 1j * rng.standard_normal(like.shape) if np.iscomplexobj(like) else real
-
-        def forward(*values):
-            given = dict(zip(positions, values, strict=True))
-            return list(as_tuple(self.fn(*(given.get(i, x) for i, x in enumerate(arrays)))))
-
-        primals = [arrays[i] for i in positions]
-        cotangents = [self._to_mlx(np.asarray(noise(wide(y)))).astype(y.dtype) for y in forward(*primals)]
-
-        def loss(i, value):
-            outputs = as_tuple(self.oracle(*point[:i], value, *point[i + 1 :]))
-            return sum(np.vdot(wide(c), y).real for c, y in zip(cotangents, outputs, strict=True))
-
-        for i, grad in zip(positions, mx.vjp(forward, primals, cotangents)[1], strict=True):
+        for i, grad, miss in gradient_misses(self.fn, self.oracle, arrays, positions, directions=2):
             assert (grad.shape, grad.dtype) == (arrays[i].shape, arrays[i].dtype), f"gradient {i}"
-            # Along a random direction an error in any element shows, at a cost of two oracle calls.
-            for _ in range(2):
-                direction = noise(point[i])
-                step = 1e-6 * (np.abs(point[i]).max(initial=0) or 1)
-                slope = (loss(i, point[i] + step * direction) - loss(i, point[i] - step * direction)) / (
-                    2 * step
-                )
-                limit = 4 * self._limit(self.dtype) * np.linalg.norm(wide(grad).ravel()) + 1e-7
-                assert abs(np.vdot(wide(grad), direction).real - slope) <= limit, f"gradient {i}"
+            assert miss <= 4 * self._limit(self.dtype) * np.linalg.norm(wide(grad)) + 1e-7, f"gradient {i}"

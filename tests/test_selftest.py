@@ -3,11 +3,13 @@ from unittest import mock
 
 import mlx.core as mx
 import pytest
+from parity import PATHS, on_path
 
 from mlxbridge import selftest
 from mlxbridge.cli import main
 from mlxbridge.msl import Kernel
 from mlxbridge.msl.toolchain import SOURCES
+from mlxbridge.selftest import conversions, functions
 from mlxbridge.selftest.case import Case, normal
 
 
@@ -18,6 +20,19 @@ def test_it_passes_here_and_launches_every_kernel():
     launched = {call.args[0].name for call in launches.call_args_list}
     only_on_gpus = {"ssm_carry"} if mx.default_device() == mx.cpu else set()
     assert launched == {path.stem for path in SOURCES.glob("*.metal")} - only_on_gpus
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("case", functions.cases(), ids=lambda case: case.name)
+def test_each_row_holds_on_every_path(case, path):
+    """So the self-test's table is a parity table too, and the only one in which a new op needs a row."""
+    if path == "coreml":
+        error, _ = conversions.check(case, "float32")
+    else:
+        with on_path(path):
+            error, where = functions.check(case, mx.float32)
+        assert where == ("plain MLX" if path == "portable" else path)
+    assert error <= (1e-4 if path in ("cuda", "metal") else 1e-5)
 
 
 def refuses(x):
@@ -35,10 +50,8 @@ def refuses(x):
 )
 @pytest.mark.filterwarnings("ignore:divide by zero")
 def test_a_planted_fault_is_reported(function, finding, monkeypatch, capsys):
-    monkeypatch.setattr(
-        selftest.functions, "cases", lambda: [Case("planted", function, lambda x: x, [normal(9)])]
-    )
-    monkeypatch.setattr(selftest.conversions, "cases", list)
+    monkeypatch.setattr(functions, "cases", lambda: [Case("planted", function, lambda x: x, [normal(9)])])
+    monkeypatch.setattr(conversions, "cases", list)
     assert main(["doctor", "--self-test"]) == 1
     lines = capsys.readouterr().out.splitlines()
     assert (
@@ -47,4 +60,5 @@ def test_a_planted_fault_is_reported(function, finding, monkeypatch, capsys):
         and finding in lines[-4]
     )
     assert main(["doctor", "--self-test", "--json"]) == 1
-    assert not any(result["passed"] for result in json.loads(capsys.readouterr().out)["self_test"])
+    results = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["self_test"]
+    assert [result["passed"] for result in results] == [False] * 3

@@ -23,7 +23,7 @@ from mlxbridge.graph.intercept import intercepting, reaching_everywhere
 from mlxbridge.graph.ir import Graph, Node
 from mlxbridge.graph.kernels import call_of
 from mlxbridge.graph.modules import ModuleWatcher, differs
-from mlxbridge.graph.recorder import Recorder, alias
+from mlxbridge.graph.recorder import Recorder, alias, as_list
 from mlxbridge.graph.stand_ins import OPAQUE
 
 FlatFunction = Callable[..., mx.array | Sequence[mx.array]]
@@ -85,13 +85,9 @@ def _same_graph(first: Graph, second: Graph) -> bool:
 def run_guarded(fn: FlatFunction, inputs: Sequence[mx.array]) -> list[mx.array]:
     """Evaluate `fn` for real, with the same care for its inputs and modules as tracing takes."""
     with _guarding_state(None):
-        outputs = _as_list(fn(*map(alias, inputs)))
+        outputs = as_list(fn(*map(alias, inputs)))
         evaluate(outputs)
     return outputs
-
-
-def _as_list(outputs: mx.array | Sequence[mx.array]) -> list[mx.array]:
-    return [outputs] if isinstance(outputs, mx.array) else list(outputs)
 
 
 def _capture_with_rules(fn: FlatFunction, inputs: Sequence[mx.array], mode: Mode = "detect") -> Graph:
@@ -164,7 +160,7 @@ def _traced(fn: FlatFunction, custom: CustomFunctions, *inputs: mx.array) -> lis
             outputs = fn(*inputs)
     finally:
         op.tracer.reset(token)
-    return _as_list(outputs)
+    return as_list(outputs)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ _CARRIES_MASK = MOVEMENT | {"Add", "AsType", "Maximum", "Minimum", "Select"}
 _BOUNDED = frozenset({"Cos", "Erf", "Log", "Log1p", "Sigmoid", "Sin", "Tanh"})
 # Scores that round to the same float16 would change which expert or token is chosen.
 _CHOICES = frozenset({"ArgPartition", "ArgReduce", "ArgSort"})
+_STATISTICS = frozenset({"Abs", "Divide", "Multiply", "Power", "Reduce", "Reshape", "Sqrt", "Square"})
 _POINTWISE = UNARY | BROADCASTING | MOVEMENT
 # The most arithmetic steps over which a value is taken to be out of float16's range.
 _REACH = 4
@@ -214,16 +215,7 @@ class _Flow:
         for _ in range(2 * _REACH):
             variables = {x for x in node.inputs if not x.is_constant} if node else set()
             node = self._producers.get(variables.pop()) if len(variables) == 1 else None
-            if not node or node.op not in (
-                "Abs",
-                "Divide",
-                "Multiply",
-                "Power",
-                "Reduce",
-                "Reshape",
-                "Sqrt",
-                "Square",
-            ):
+            if not node or node.op not in _STATISTICS:
                 return
             yield node
 

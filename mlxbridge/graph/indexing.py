@@ -5,6 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxbridge.graph.recorder import alias
+
 _UPDATERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -20,7 +22,7 @@ def slices(start: Sequence[int], strides: Sequence[int], counts: Sequence[int]) 
 def updated(x: mx.array, subscript: Any, update: mx.array, kind: str) -> mx.array:
     if kind != "set":
         return getattr(x.at[subscript], _UPDATERS[kind])(update)
-    x = x.astype(x.dtype)
+    x = alias(x)
     x[subscript] = update
     return x
 

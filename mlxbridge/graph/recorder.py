@@ -96,6 +96,11 @@ def alias(array: mx.array) -> mx.array:
     return array.astype(array.dtype)
 
 
+def as_list(results: Any) -> list[Any]:
+    """A function's one result, or its several."""
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
 def arrays_in(tree: Any) -> Iterable[mx.array]:
     if isinstance(tree, mx.array):
         yield tree

@@ -12,6 +12,7 @@ from mlxbridge.errors import ConversionError
 from mlxbridge.graph import indexing
 from mlxbridge.graph.ir import Graph, Node, Value
 from mlxbridge.graph.kernels import run_kernel
+from mlxbridge.graph.recorder import as_list
 from mlxbridge.graph.stand_ins import HOST_FUNCTIONS
 
 Rule = Callable[..., Any]
@@ -202,8 +203,7 @@ def run_node(node: Node, operands: Sequence[mx.array]) -> list[mx.array]:
     rule = _RULES.get(node.op) or partial(_SHAPED_RULES[node.op], node)
     cpu_only = any(value.dtype == mx.float64 for value in node.inputs + node.outputs)
     with mx.stream(mx.cpu) if cpu_only and mx.default_device() != mx.cpu else nullcontext():
-        results = rule(*operands, **node.attrs)
-        results = [results] if isinstance(results, mx.array) else results
+        results = as_list(rule(*operands, **node.attrs))
         return [y.astype(v.dtype).reshape(v.shape) for y, v in zip(results, node.outputs, strict=True)]
 
 

@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from mlxbridge.graph.custom import CustomFunctions, Function, held_by
 from mlxbridge.graph.primitives import HALVES
-from mlxbridge.graph.recorder import Recorder
+from mlxbridge.graph.recorder import Recorder, alias, as_list
 
 # Functions that use a primitive which MLX does not export. Each is captured whole, and runs in MLX.
 HOST_FUNCTIONS: dict[str, Any] = {
@@ -89,11 +89,10 @@ def _host(name: str, trace: Trace, real: Function, /, *args: Any, **kwargs: Any)
     if _exports(name, *args, **kwargs):
         return real(*args, **kwargs)
     results = real(*args, **kwargs)
-    like = [results] if isinstance(results, mx.array) else results
     kwargs.pop("stream", None)
     given = dict[int | str, Any]([*enumerate(args), *kwargs.items()])
     arrays = {key: x for key, x in given.items() if isinstance(x, mx.array)}
-    outputs = _opaque(list(arrays.values()), like)
+    outputs = _opaque(list(arrays.values()), as_list(results))
     # A dtype argument only ever sets the result's dtype, which replay restores.
     settings = tuple((key, x) for key, x in given.items() if not isinstance(x, mx.array | mx.Dtype))
     trace.recorder.region("Host", arrays, outputs, name=name, operands=tuple(arrays), settings=settings)
@@ -189,7 +188,7 @@ STAND_INS: list[tuple[Any, str, Function]] = [
     (mx.fast, "cross_entropy", _on_cpu),
     (mx.fast, "gated_delta_update", _on_cpu),
     (mx, "dequantize", _dequantize),
-    (mx, "contiguous", lambda trace, real, x, *_, **__: x.astype(x.dtype)),
+    (mx, "contiguous", lambda trace, real, x, *_, **__: alias(x)),
     (mx, "logcumsumexp", _logcumsumexp),
     (mx.array, "logcumsumexp", _logcumsumexp),
     (mx, "bitwise_invert", _invert),

@@ -6,6 +6,7 @@ from functools import partial
 
 import mlx.core as mx
 
+from mlxbridge.graph.primitives import dtype_name
 from mlxbridge.selftest import conversions, functions
 
 _FUNCTION_LIMITS = {mx.float32: 1e-4, mx.float16: 1e-2, mx.bfloat16: 5e-2}
@@ -30,7 +31,7 @@ def self_test(dtypes: tuple[mx.Dtype, ...] = tuple(_FUNCTION_LIMITS)) -> Iterato
     """Each result comes as soon as it is known, so that a crash in a driver shows where it happened."""
     for case in functions.cases():
         for dtype in dtypes:
-            name = f"{case.name}, {str(dtype).rpartition('.')[2]}"
+            name = f"{case.name}, {dtype_name(dtype)}"
             yield _result(name, partial(functions.check, case, dtype), _FUNCTION_LIMITS[dtype])
     for case in conversions.cases():
         for precision, limit in _CONVERSION_LIMITS.items():

@@ -1,4 +1,4 @@
-"""Calls that between them launch every kernel."""
+"""Calls that between them launch every kernel. The tests run each on every path: a new op needs one row."""
 
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from mlxbridge import ops, signal, ssm
 from mlxbridge.op import recording
 from mlxbridge.reference import ops as ops_oracles
 from mlxbridge.reference import ssm as ssm_oracles
-from mlxbridge.selftest.case import Case, as_list, largest_error, narrow, normal, wide
+from mlxbridge.selftest.case import Case, gradient_misses, largest_error, narrow, normal, wide
 
 
 def cases() -> list[Case]:
@@ -61,23 +61,8 @@ def check(case: Case, dtype: mx.Dtype) -> tuple[float, str]:
     """The largest error in the values and gradients, and where the function ran."""
     inputs = [narrow(x, dtype) for x in case.inputs]
     with recording() as ran:
-        outputs = as_list(case.function(*inputs))
-        errors = [largest_error(outputs, case.oracle(*map(wide, inputs)))]
+        errors = [largest_error(case.function(*inputs), case.oracle(*map(wide, inputs)))]
         if case.differentiable:
-            errors += _gradient_errors(case, inputs, outputs)
+            misses = gradient_misses(case.function, case.oracle, inputs, range(len(inputs)))
+            errors += [miss / (3 * np.linalg.norm(wide(grad))) for _, grad, miss in misses]
     return float(np.max(errors)), ", ".join(sorted({path for _, path in ran} - {"portable"})) or "plain MLX"
-
-
-def _gradient_errors(case: Case, inputs: list[mx.array], outputs: list[mx.array]) -> list[float]:
-    """Each gradient along a random direction, against a central difference of the oracle."""
-    cotangents = [narrow(normal(*y.shape, seed=1)).astype(y.dtype) for y in outputs]
-    grads = mx.vjp(lambda *values: as_list(case.function(*values)), inputs, cotangents)[1]
-    point, errors = [wide(x) for x in inputs], []
-    for i, grad in enumerate(map(wide, grads)):
-        direction, step = normal(*grad.shape, seed=2), 1e-6
-        ends = [
-            as_list(case.oracle(*point[:i], point[i] + s * direction, *point[i + 1 :])) for s in (step, -step)
-        ]
-        slope = sum(np.vdot(wide(c), up - down).real for c, up, down in zip(cotangents, *ends, strict=True))
-        errors.append(abs(np.vdot(grad, direction).real - slope / (2 * step)) / (3 * np.linalg.norm(grad)))
-    return errors
