@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import mlxbridge
+
 PACKAGE = Path(__file__).parents[1] / "mlxbridge"
 
 # A part may import from the layers after its own, and from no other part of its own layer.
@@ -36,14 +38,28 @@ def imported_by(part):
                 yield from (alias.name for alias in node.names)
 
 
-@pytest.mark.parametrize(
-    "part", sorted({path.stem for path in PACKAGE.glob("[a-z]*")} - {"py", "custom_kernels"})
-)
+def parts_behind(name):
+    """The package's own names, such as `mlxbridge.convert`, count as the parts that they come from."""
+    package, first, *_ = *name.split("."), None
+    if package != "mlxbridge":
+        return set()
+    homes = {home.split(".")[0] for home, names in mlxbridge._HOMES.items() if first in (None, *names)}
+    return homes or {first}
+
+
+def test_every_part_has_a_layer():
+    found = {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
+    assert found - {"__init__"} == set(DEPTH)
+
+
+@pytest.mark.parametrize("part", DEPTH)
 def test_a_part_imports_only_from_lower_layers(part):
-    used = {name.split(".")[1] for name in imported_by(part) if name.startswith("mlxbridge.")} & set(DEPTH)
-    assert not {other for other in used - {part} if DEPTH[other] <= DEPTH[part]}
+    used = set().union(*map(parts_behind, imported_by(part))) - {part}
+    assert not {other for other in used if DEPTH[other] <= DEPTH[part]}
     if part in CONVERSION:
         assert not used & FUNCTIONS, "conversion knows the functions only through mlxbridge.op"
+    if part != "selftest":
+        assert "reference" not in used, "an oracle shares no code with what it checks"
 
 
 def test_graphs_know_nothing_of_core_ml():

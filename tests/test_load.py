@@ -1,4 +1,4 @@
-"""Many threads at once, and many calls over many shapes."""
+"""Many threads at once, many calls over many shapes, and many nodes in one graph."""
 
 import gc
 import tracemalloc
@@ -29,7 +29,7 @@ def call_ops(seed):
                 ssm.linear_scan(mx.full(x.shape, 0.5), x), scipy.signal.lfilter([1], [1, -0.5], x), 2e-5
             )
         # Another thread's tracing must not push this one onto the portable form.
-        assert {path for name, path in ran if name == "linear_scan"} <= {"cpu", "cuda", "metal"}
+        assert [path for name, path in ran if name == "linear_scan"] in (["cpu"], ["cuda"], ["metal"])
 
 
 def convert_models(seed):
@@ -85,3 +85,14 @@ def test_ten_thousand_calls_over_a_thousand_shapes(monkeypatch):
             tracemalloc.stop()
     assert compiled - start <= 16 and compiled_later == compiled
     assert memory_later - memory < 1 << 20
+
+
+def test_a_chain_of_a_hundred_thousand_nodes_converts_and_runs():
+    def chain(x):
+        for _ in range(50_000):
+            x = mx.abs(x + 1)
+        return x
+
+    program = mlxbridge.convert(chain, mx.ones(4), precision="float32")
+    assert program.report.ok and len(program.plan.segments[0].ops) == 100_000
+    assert program(mx.arange(4.0)).tolist() == [50_000, 50_001, 50_002, 50_003]

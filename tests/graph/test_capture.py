@@ -11,7 +11,6 @@ from mlx.optimizers import SGD
 import mlxbridge
 from mlxbridge import ConversionError
 from mlxbridge.graph import replay, trace
-from mlxbridge.graph.capture import capture
 from mlxbridge.op import Op
 
 invert = mx.bitwise_invert
@@ -124,15 +123,6 @@ def test_an_op_marks_its_own_arithmetic_only():
     ]
     nodes = trace(lambda x: mx.cos(mx.vmap(lambda row: decay(row)[0])(mx.sin(x))), X).nodes
     assert [node.float32 for node in nodes] == [False, True, False]
-
-
-def test_a_chain_deeper_than_the_stack():
-    def chain(x):
-        for _ in range(100_000):
-            x = -x
-        return x
-
-    assert len(capture(chain, [X]).nodes) == 100_000
 
 
 def test_a_function_imported_by_name():
