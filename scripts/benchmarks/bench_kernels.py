@@ -11,6 +11,8 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 from harness import ON_GPU, checked_error, copy_bandwidth, measure, print_table, throughput
+from libraries import OURS
+from model_workloads import plain_stage, plain_step, stage_inputs, step_inputs
 
 from mlxbridge.op import recording
 from mlxbridge.ops import fft_butterfly_stage
@@ -18,35 +20,6 @@ from mlxbridge.ssm import ssm_step
 
 HEADER = ("Input", "Error", "mlxbridge, ms", "Plain MLX, ms", "Speed-up", "Share of copy bandwidth", "Target")
 CALLS = 20 if ON_GPU else 2
-
-
-def plain_step(xp, x, a, b, c, dt, state):
-    state = xp.exp(a * dt)[..., None, None] * state + (dt[..., None] * x)[:, :, None] * b[:, None, :, None]
-    return (c[:, None, :, None] * state).sum(2), state
-
-
-def plain_stage(xp, z, gate, rev, tw_re, tw_im, stage):
-    pairs = z.reshape(z.shape[0], -1, 2, 2**stage, 2)
-    gate, rev, re, im = (table.reshape(-1, 2**stage, 1) for table in (gate, rev, tw_re, tw_im))
-    u, v = pairs[:, :, 0], pairs[:, :, 1]
-    t = xp.concatenate([re * v[..., :1] - im * v[..., 1:], re * v[..., 1:] + im * v[..., :1]], axis=-1)
-    t = xp.where(rev >= 0.5, -t, t)
-    return xp.stack([xp.where(gate != 0, u + t, u), xp.where(gate != 0, u - t, v)], axis=2).reshape(z.shape)
-
-
-def step_inputs(batch: int, heads: int, p: int, n: int) -> list[mx.array]:
-    normal = mx.random.normal
-    a, dt = -mx.random.uniform(shape=(heads,)), mx.random.uniform(shape=(batch, heads))
-    arrays = [
-        normal((batch, heads, p)),
-        a,
-        normal((batch, n)),
-        normal((batch, n)),
-        dt,
-        normal((batch, heads, n, p)),
-    ]
-    mx.eval(arrays)
-    return arrays
 
 
 def row(name: str, ours, plain, arrays: list[mx.array], error: float, moved: int, target: str) -> tuple:
@@ -66,7 +39,7 @@ def row(name: str, ours, plain, arrays: list[mx.array], error: float, moved: int
 
 def step_rows(sizes: list[tuple[int, int, int, int]]) -> Iterator[tuple]:
     for size in sizes:
-        arrays = step_inputs(*size)
+        arrays = [OURS.array(x) for x in step_inputs(*size)]
         expected = plain_step(np, *(np.array(x, np.float64) for x in arrays))
         error = max(checked_error(*pair, 1e-5) for pair in zip(ssm_step(*arrays), expected, strict=True))
         name, target = "batch {}, H {}, P {}, N {}".format(*size), "80%" if size == (64, 80, 64, 128) else ""
@@ -75,9 +48,7 @@ def step_rows(sizes: list[tuple[int, int, int, int]]) -> Iterator[tuple]:
 
 def stage_rows(sizes: list[tuple[int, int, int]]) -> Iterator[tuple]:
     for rows, n, stage in sizes:
-        z, (gate, rev, *twiddles) = mx.random.normal((rows, 2 * n)), mx.random.uniform(shape=(4, n // 2))
-        arrays = [z, mx.where(gate < 0.1, 0, gate), rev, *twiddles]
-        mx.eval(arrays)
+        z, *_ = arrays = [OURS.array(x) for x in stage_inputs(rows, n)]
         ours, plain = partial(fft_butterfly_stage, stage=stage), partial(plain_stage, stage=stage)
         sample = slice(None, None, max(1, rows // 50))
         expected = plain(np, *(np.array(x, np.float64) for x in (z[sample], *arrays[1:])))
@@ -88,7 +59,7 @@ def stage_rows(sizes: list[tuple[int, int, int]]) -> Iterator[tuple]:
 
 def python_overhead() -> tuple:
     """Microseconds to queue a batch-1 step, less those of the bare MLX call that it stands for."""
-    arrays = step_inputs(1, 80, 64, 128)
+    arrays = [OURS.array(x) for x in step_inputs(1, 80)]
     launch = mx.fast.precompiled_cuda_kernel
     with recording(), mock.patch.object(mx.fast, "precompiled_cuda_kernel", wraps=launch) as spy:
         ssm_step(*arrays)

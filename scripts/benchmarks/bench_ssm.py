@@ -7,8 +7,10 @@ import sys
 from functools import partial
 
 import mlx.core as mx
+import model_workloads
 import numpy as np
 from harness import ON_GPU, checked_error, latency, peak_memory, print_table, throughput
+from libraries import OURS
 from mlx_lm.models import mamba, mamba2
 from mlx_lm.models import ssm as lm_ssm
 
@@ -38,17 +40,8 @@ def float64(x):
     return np.array(x.astype(mx.float32), dtype=np.float64)
 
 
-def update_inputs(batch, length, heads, width=64, groups=1, size=128):
-    """Decay rates of 1 to 16 and steps near 0.02, as Mamba-2 is initialised."""
-    steps = (batch, length)
-    x, b, c, d, dt, state = random(
-        (*steps, heads, width),
-        *[(*steps, groups, size)] * 2,
-        (heads,),
-        (*steps, heads),
-        (batch, heads, width, size),
-    )
-    return ready(x, mx.log(mx.linspace(1, 16, heads)), b, c, d, dt, mx.full(heads, -4.0), state)
+def update_inputs(*sizes):
+    return [OURS.array(x) for x in model_workloads.update_inputs(*sizes)]
 
 
 def update_error(inputs, outputs):

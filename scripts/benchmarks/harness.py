@@ -28,15 +28,24 @@ def machine() -> str:
     return f"{names[0] if names else platform.processor()}, {cpu_count()} cores"
 
 
+class WrongResult(Exception):
+    pass
+
+
+def time_once(run: Callable[[], object]) -> float:
+    """Milliseconds of `run`, which must wait for its own work."""
+    start = time.perf_counter()
+    run()
+    return 1e3 * (time.perf_counter() - start)
+
+
 def measure(run: Callable[[], object], seconds: float = 0.25) -> float:
-    """Median milliseconds of `run`, which must wait for its own work, after two warm-up calls."""
+    """The median of `time_once`, after two warm-up calls."""
     run(), run()
     times: list[float] = []
-    while len(times) < 3 or (sum(times) < seconds and len(times) < 500):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+    while len(times) < 3 or (sum(times) < 1e3 * seconds and len(times) < 500):
+        times.append(time_once(run))
+    return statistics.median(times)
 
 
 def latency(call: Callable[[], Any]) -> float:
@@ -93,15 +102,15 @@ def copy_bandwidth() -> float:
 
 
 def checked_error(result: Any, expected: Any, limit: float) -> float:
-    """Largest error as a share of the expected peak. Past `limit` the benchmark stops."""
+    """Largest error as a share of the expected peak. Past `limit` it raises."""
     if isinstance(result, mx.array) and result.dtype == mx.bfloat16:
         result = result.astype(mx.float32)
     result, expected = np.asarray(result), np.asarray(expected)
     if result.shape != expected.shape:
-        raise SystemExit(f"wrong result: shape {result.shape}, expected {expected.shape}")
+        raise WrongResult(f"shape {result.shape}, expected {expected.shape}")
     error = float(np.abs(result - expected).max() / np.abs(expected).max())
     if not error <= limit:
-        raise SystemExit(f"wrong result: error {error:.1e} of peak, limit {limit:.0e}")
+        raise WrongResult(f"error {error:.1e} of peak, limit {limit:.0e}")
     return error
 
 
