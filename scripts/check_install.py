@@ -68,7 +68,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="mlxbridge é ") as folder:
         home = Path(folder)
         venv.create(home / "env", with_pip=True)
-        url = f"git+{ROOT.as_uri()}" if options.git else built_wheel(home)
+        # Older pip refuses a git URL that has no host.
+        url = ROOT.as_uri().replace("file://", "git+file://localhost") if options.git else built_wheel(home)
         pip(home, "install", f"mlxbridge @ {url}")
         check_files(home)
         if sys.platform == "linux":

@@ -1,6 +1,7 @@
 """Loads mlx-lm models and their tokenizers, from a folder or from Hugging Face."""
 
 import importlib
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -121,7 +122,8 @@ def model_folder(source: str, with_code: bool) -> Path:
 
     class WhenSlow(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"delay": 1, "leave": False})
+            hidden = kwargs.get("disable") or not sys.stderr.isatty()
+            super().__init__(*args, **kwargs | {"delay": 1, "leave": False, "disable": hidden})
 
     wanted = ["model*.safetensors", "*.json", *TOKENIZER_FILES, *(CODE_FILES if with_code else ())]
     try:
