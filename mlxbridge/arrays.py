@@ -1,4 +1,4 @@
-"""How array arguments are taken, evaluated and read from the host."""
+"""How array arguments are taken, divided up, evaluated and read from the host."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -30,6 +30,21 @@ def as_float(x: ArrayLike, name: str, *, allow_complex: bool = False) -> mx.arra
         return x
     # Only the CPU can read float64.
     return x.astype(mx.float32, stream=mx.cpu if dtype == mx.float64 else None)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def has_values(*arrays: mx.array) -> bool:
+    """Evaluate the arrays, unless `mx.compile`, `mx.vmap` or conversion is tracing them."""
+    try:
+        mx.eval(*arrays)
+    except ValueError as error:
+        if "function transformations" not in str(error):
+            raise
+        return False
+    return True
 
 
 def evaluate(tree: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from mlxbridge.arrays import ceil_div
 from mlxbridge.msl.generated import Generated, Parameter
 from mlxbridge.msl.toolchain import KERNEL_FILE
 
@@ -25,7 +26,11 @@ class Build(Protocol):
 
 
 def count_groups(grid: Size3, threadgroup: Size3) -> Size3:
-    return -(-grid[0] // threadgroup[0]), -(-grid[1] // threadgroup[1]), -(-grid[2] // threadgroup[2])
+    return (
+        ceil_div(grid[0], threadgroup[0]),
+        ceil_div(grid[1], threadgroup[1]),
+        ceil_div(grid[2], threadgroup[2]),
+    )
 
 
 def with_entry(generated: Generated, code: str, *, restrict_outputs: bool = False) -> str:

@@ -9,7 +9,7 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import host_view
+from mlxbridge.arrays import has_values, host_view
 from mlxbridge.msl.toolchain import CannotLaunch
 
 # Below this many elements, copying an array in is quicker than waking MLX's stream to make one.
@@ -66,15 +66,11 @@ def _strided(x: mx.array) -> HostArray:
 
 
 def evaluate(inputs: Sequence[mx.array], row_contiguous: bool) -> list[HostArray]:
-    try:
-        mx.eval(*inputs)
-    except ValueError as error:
-        if "function transformations" not in str(error):
-            raise
+    if not has_values(*inputs):
         raise CannotLaunch(
             "a kernel on the CPU or in the emulator needs its inputs' values, so it cannot run under "
             "mx.vmap or mx.compile; mx.disable_compile() lifts the second limit"
-        ) from None
+        )
     arrays = []
     for x in inputs:
         if not x.size or memoryview(cast(Any, x)).c_contiguous:

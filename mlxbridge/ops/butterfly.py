@@ -5,7 +5,7 @@ from operator import index
 
 import mlx.core as mx
 
-from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Op
 
@@ -66,12 +66,12 @@ def _portable(
 
 def _launch(target: Target, z: mx.array, *tables: mx.array, stage: int) -> tuple[mx.array]:
     threads, each, rows = (1, 1024, 4) if target == "cpu" else (256, 1, 4)
-    tiles = -(-tables[0].size // (threads * each))
+    tiles = ceil_div(tables[0].size, threads * each)
     (out,) = _KERNEL(
         target,
         (z, *tables),
         ((z.shape, z.dtype),),
-        groups=(tiles * -(-len(z) // rows), 1, 1),
+        groups=(tiles * ceil_div(len(z), rows), 1, 1),
         threads=threads,
         template={"STAGE": stage, "EACH": each, "ROWS": rows},
     )

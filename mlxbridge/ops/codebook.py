@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.matmul import exact_matmul
@@ -72,7 +72,7 @@ def _launch(target: Target, x: mx.array, codebook: mx.array, *, cosine: bool) ->
     tile = 256 if codes.shape[1] > 128 else 32
     codes = mx.pad(codes, [(0, 0), (0, -codes.shape[1] % tile)], constant_values=mx.nan)
     rows_at_once = 4 if target == "cpu" else 8
-    row_groups, tiles = -(-x.shape[0] // rows_at_once), codes.shape[1] // tile
+    row_groups, tiles = ceil_div(x.shape[0], rows_at_once), codes.shape[1] // tile
     # Few rows cannot fill the device, so then several groups share the codebook between them.
     shares = min(tiles, max(_ENOUGH_GROUPS // row_groups, 1))
     shape = (x.shape[0], shares)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.arrays import ceil_div
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.tables import cached
@@ -67,7 +68,7 @@ def _launch(target: Target, x: mx.array, *, matrix: SparseMatrix) -> Arrays:
         target,
         [x, *tables],
         [((rows, outputs), x.dtype)],
-        groups=(-(-outputs // _THREADS), -(-rows // rows_at_once), 1),
+        groups=(ceil_div(outputs, _THREADS), ceil_div(rows, rows_at_once), 1),
         threads=_THREADS,
         template={"T": x.dtype, "ROWS": rows_at_once, "TILE": _THREADS},
     )

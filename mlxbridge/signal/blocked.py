@@ -5,7 +5,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import as_float
+from mlxbridge.arrays import as_float, ceil_div
 from mlxbridge.op import Arrays
 from mlxbridge.signal.coefficients import holds_complex, library
 from mlxbridge.signal.extension import excerpt
@@ -50,7 +50,7 @@ def run_blocks(
 ) -> Arrays:
     """Filter the rows of `x - levels[:, 0]` from `state`, add `levels[:, 1]`, and give the last state too."""
     (rows, length), size = x.shape, blocks.input_to_output.shape[0]
-    count, tail = -(-length // size), (length - 1) % size + 1
+    count, tail = ceil_div(length, size), (length - 1) % size + 1
     x = x[:, ::-1] if reverse else x
     x = x if levels is None else x - levels[:, :1]
     state = mx.zeros((rows, blocks.across_tail.shape[0]), x.dtype) if state is None else state

@@ -6,6 +6,7 @@ from functools import cached_property
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.arrays import ceil_div
 from mlxbridge.msl import CORES, Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.ops.sums import long_sum
@@ -96,7 +97,7 @@ def _spans(target: Target, rows: int, tiles: int) -> int:
     spans = min((CORES if target == "cpu" else _GPU_GROUPS) // rows, _MAX_SPANS)
     if spans < 2 or tiles < _MIN_SPLIT_TILES:
         return 1
-    return -(-tiles // -(-tiles // spans))
+    return ceil_div(tiles, ceil_div(tiles, spans))
 
 
 def _portable(
@@ -114,11 +115,11 @@ def _launch(
     stage: Stage,
     reverse: bool,
 ) -> Arrays:
-    rows, order, tiles = x.shape[0], len(stage.system.b), -(-x.shape[1] // _TILE)
+    rows, order, tiles = x.shape[0], len(stage.system.b), ceil_div(x.shape[1], _TILE)
     state = _zeros(rows, order) if state is None else state
     levels = _zeros(rows, 2) if levels is None else levels
     spans = _spans(target, rows, tiles)
-    leaps = _leaps(stage, -(-tiles // spans) if spans > 1 else 1)
+    leaps = _leaps(stage, ceil_div(tiles, spans) if spans > 1 else 1)
     template = {"SECTIONS": order // 2, "REVERSE": reverse}
     summaries = state
     if spans > 1:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.arrays import ArrayLike, as_float, has_values
 
 Values: TypeAlias = Any  # a NumPy or an MLX array
 
@@ -58,13 +58,7 @@ def known(values: Values) -> np.ndarray | None:
     """The numbers in an array, unless `mx.compile`, `mx.vmap` or conversion is tracing it."""
     if not isinstance(values, mx.array):
         return values
-    try:
-        mx.eval(values)
-    except ValueError as error:
-        if "function transformations" not in str(error):
-            raise
-        return None
-    return unrounded(np.array(values), "coefficients")
+    return unrounded(np.array(values), "coefficients") if has_values(values) else None
 
 
 class Frozen(NamedTuple):

@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from mlxbridge.arrays import ceil_div
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.norm import complex_norm_sq
@@ -28,12 +29,12 @@ def _portable(x: mx.array, y: mx.array) -> Arrays:
 
 def _launch(target: Target, x: mx.array, y: mx.array) -> Arrays:
     rows, count, bins = x.shape
-    shares = -(-count // _FRAMES_PER_GROUP)
+    shares = ceil_div(count, _FRAMES_PER_GROUP)
     (out,) = _KERNEL(
         target,
         [mx.view(x, mx.float32), mx.view(y, mx.float32)],
         [((rows, shares, 4, bins), mx.float32)],
-        groups=(-(-bins // _BINS_PER_GROUP), shares, rows),
+        groups=(ceil_div(bins, _BINS_PER_GROUP), shares, rows),
         threads=_BINS_PER_GROUP,
         template={"TILE": _BINS_PER_GROUP, "SHARE": _FRAMES_PER_GROUP},
     )

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import mlx.core as mx
 
-from mlxbridge.arrays import as_float
+from mlxbridge.arrays import as_float, ceil_div
 from mlxbridge.msl import CannotLaunch, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.tables import cached
@@ -40,7 +40,7 @@ def _in_blocks(a: Values, b: Values, axes: Axes, split: Axes) -> mx.array:
     if step is None:
         return _in_blocks(a, b, axes, rest)
     # The blocks become a batch axis just before `axis`.
-    count = -(-length // step)
+    count = ceil_div(length, step)
     whole_steps = excerpt(_as_mlx(long).swapaxes(axis, -1), 0, count * step).swapaxes(axis, -1)
     blocks, short = mx.unflatten(whole_steps, axis, (count, step)), library(short).expand_dims(short, axis)
     pieces = _in_blocks(blocks, short, tuple(i + (i >= axis) for i in axes), rest)

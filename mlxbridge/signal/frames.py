@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from mlxbridge.arrays import ceil_div
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.elementwise import THREADS, TILE, groups_for
@@ -33,7 +34,7 @@ def unwindow(frames: mx.array, window: mx.array, gain: mx.array, hop: int, trimm
 
 def _frame_portable(x: mx.array, *, length: int, hop: int) -> Arrays:
     """Built from slices: `mx.as_strided` cannot be mapped, and its gradient's indices wrap at 2^31."""
-    count, span = frame_count(x.shape[1], length, hop), -(-length // hop)
+    count, span = frame_count(x.shape[1], length, hop), ceil_div(length, hop)
     if count <= 1 + span // 16:
         return (mx.stack([x[:, i * hop : i * hop + length] for i in range(count)], axis=1),)
     needed = (count + span - 1) * hop

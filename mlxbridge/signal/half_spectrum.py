@@ -5,6 +5,7 @@ from math import prod
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.arrays import ceil_div
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.elementwise import THREADS, TILE, groups_for
@@ -65,7 +66,7 @@ def _launch(target: Target, spectra: mx.array, gains: mx.array | None, *, size: 
         target,
         [_pairs(spectra), table],
         [((*batch, size), mx.float32)],
-        groups=(-(-prod(batch) // frames), 1, 1),
+        groups=(ceil_div(prod(batch), frames), 1, 1),
         threads=threads,
         template=template,
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import as_float
+from mlxbridge.arrays import as_float, ceil_div
 from mlxbridge.msl import CannotLaunch, Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.ops.matmul import exact_matmul
@@ -65,10 +65,10 @@ def _block(rate: Rate, least: int) -> tuple[int, int]:
 
 @cached
 def _band(count: int, up: int, down: int, offset: int, block: int, strip: int) -> _Band:
-    outputs = np.minimum(np.arange(-(-block // strip) * strip), block - 1).reshape(-1, 1, strip)
-    times, reach = outputs * down + offset, -(-count // up)
+    outputs = np.minimum(np.arange(ceil_div(block, strip) * strip), block - 1).reshape(-1, 1, strip)
+    times, reach = outputs * down + offset, ceil_div(count, up)
     firsts = times // up - (reach - 1)
-    width = -(-((firsts[..., -1] - firsts[..., 0]).max() + reach) // 4) * 4
+    width = ceil_div((firsts[..., -1] - firsts[..., 0]).max() + reach, 4) * 4
     taps = times - (firsts[..., :1] + np.arange(width)[:, None]) * up
     taps = np.where((taps >= 0) & (taps < count), taps, count)
     return _Band(mx.array(taps.astype(np.int32)), mx.array(firsts[:, 0].astype(np.int32)), firsts[:, 0, 0])
@@ -93,7 +93,7 @@ def _reach(taps: mx.array | None, fixed: Frozen | None, rate: Rate) -> int:
     """How many samples each output reads."""
     described = fixed or taps
     assert described is not None
-    return -(-described.shape[0] // rate.up)
+    return ceil_div(described.shape[0], rate.up)
 
 
 def _portable(
@@ -102,7 +102,7 @@ def _portable(
     rows, reach = x.shape[0], _reach(taps, fixed, rate)
     block, hop = _block(rate, _PORTABLE_STRIP)
     bank, band = _bank(taps, fixed, rate, block, _PORTABLE_STRIP)
-    blocks, (strips, width, strip) = -(-rate.size // block), bank.shape
+    blocks, (strips, width, strip) = ceil_div(rate.size, block), bank.shape
     leads = band.firsts - band.firsts[:, :1]
 
     def piece(base: int) -> mx.array:
@@ -145,14 +145,14 @@ def _launch(
     block, hop = _block(rate, _STRIP)
     bank, band = _bank(taps, fixed, rate, block, _STRIP)
     held, lanes = (_HELD["cpu"], 1) if target == "cpu" else (_HELD["gpu"], 32)
-    lines = x.shape[0] * -(-rate.size // block)
+    lines = x.shape[0] * ceil_div(rate.size, block)
     if lines >= 1 << 31:
         raise CannotLaunch("the kernel counts blocks in 32 bits")
     outputs = _KERNEL(
         target,
         [x, bank, band.firsts, integers(rate.size, block, hop, _reach(taps, fixed, rate))],
         [((x.shape[0], rate.size), mx.float32)],
-        groups=(-(-lines // (held * lanes)) * bank.shape[0], 1, 1),
+        groups=(ceil_div(lines, held * lanes) * bank.shape[0], 1, 1),
         threads=32,
         template={"STRIP": _STRIP, "HELD": held},
     )

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import ArrayLike
+from mlxbridge.arrays import ArrayLike, ceil_div
 from mlxbridge.ops.sums import long_sum
 from mlxbridge.ops.tables import cached
 from mlxbridge.signal.coefficients import Frozen, Values, padded, unrounded, vector
@@ -76,7 +76,7 @@ def resample_poly(
         given = vector(window, "window")
         delay = (given.size - 1) // 2
         taps = padded(given * up, _lead(delay, down), 0)
-    rate = Rate(up, down, delay + _lead(delay, down), -(-rows.shape[1] * up // down))
+    rate = Rate(up, down, delay + _lead(delay, down), ceil_div(rows.shape[1] * up, down))
     if padtype not in _BACKGROUNDS:
         return restore(_filter_extended(rows, taps, rate, padtype, cval or 0))
     background = _BACKGROUNDS[padtype](rows)[:, None] if rows.size else 0
@@ -98,7 +98,7 @@ def decimate(
         return restore((sosfiltfilt if zero_phase else sosfilt)(coefficients[0], rows)[:, ::q])
     if zero_phase:
         return restore(resample_poly(rows, 1, q, axis=1, window=coefficients[0]))
-    return restore(polyphase(rows, coefficients[0], Rate(1, q, 0, -(-rows.shape[1] // q))))
+    return restore(polyphase(rows, coefficients[0], Rate(1, q, 0, ceil_div(rows.shape[1], q))))
 
 
 def _factors(up: int, down: int) -> tuple[int, int]:

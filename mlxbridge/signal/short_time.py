@@ -1,13 +1,12 @@
 """The short-time Fourier transform, its inverse and the spectrogram."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from math import pi, prod
 
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.arrays import ArrayLike, as_float, has_values
 from mlxbridge.ops.precision import in_float32
 from mlxbridge.signal.extension import PADTYPES, extend
 from mlxbridge.signal.frames import LEAST_ENERGY, unwindow
@@ -212,8 +211,8 @@ def _inverse_sizes(bins: int, nperseg: int | None, nfft: int | None, one_sided: 
 
 
 def _check_invertible(taper: Window, hop: int, count: int, trimmed: bool) -> None:
-    # A window that is being traced has no values yet.
-    with suppress(ValueError):
-        if taper.least_energy(hop, count, trimmed) <= LEAST_ENERGY:
-            hint = "" if trimmed else " Possibly due to missing boundary"
-            warn(f"NOLA condition failed, STFT may not be invertible.{hint}")
+    if (taper.is_fixed or has_values(taper.values())) and taper.least_energy(
+        hop, count, trimmed
+    ) <= LEAST_ENERGY:
+        hint = "" if trimmed else " Possibly due to missing boundary"
+        warn(f"NOLA condition failed, STFT may not be invertible.{hint}")

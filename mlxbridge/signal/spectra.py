@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, cast
 
 import mlx.core as mx
 
+from mlxbridge.arrays import ceil_div
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.norm import complex_norm_sq
@@ -87,7 +88,7 @@ def _launch(target: Target, x: mx.array, window: mx.array, *, transform: Transfo
     frames, threads, template, table = tile_fft.tiling(transform.nfft, target)
     power, summed = output != "complex", output == "summed power" and not joined
     share = frames * (_tiles_per_sum(rows * count // frames) if summed else 1)
-    groups, width = -(-count // share), (transform.nfft // 2 + 1) * (1 if power else 2)
+    groups, width = ceil_div(count, share), (transform.nfft // 2 + 1) * (1 if power else 2)
     (out,) = _KERNEL(
         target,
         [x, window, table, integers(hop, before, count, share)],

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.ops.tables import cached
 
 T = TypeVar("T")
@@ -89,7 +89,7 @@ class Window:
     @_cached_if_named
     def least_energy(self, hop: int, count: int, trimmed: bool) -> np.floating:
         """The smallest sum of squared weights that `count` frames give to any sample."""
-        span = -(-self.length // hop)
+        span = ceil_div(self.length, hop)
         # More frames than this only repeat the middle.
         count = min(count, 2 * span + 1)
         squares = np.zeros((span + 2 * count - 1) * hop)

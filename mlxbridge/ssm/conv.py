@@ -2,12 +2,12 @@
 
 import mlx.core as mx
 
-from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.msl import CannotLaunch, Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.sums import long_sum
 from mlxbridge.ssm.arguments import one_batch_axis, sequence, shaped, shaped_or_zeros
-from mlxbridge.ssm.geometry import THREADS, Output, ceil_div, channel_blocks, pack_width
+from mlxbridge.ssm.geometry import THREADS, Output, channel_blocks, pack_width
 
 _CONV = Kernel("causal_conv1d", inputs=("x", "state", "weight", "bias"), outputs=("y", "last"))
 _GRAD = Kernel(

@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from mlxbridge.arrays import ceil_div
 from mlxbridge.msl import Target
 
 # The shape and dtype of a kernel's output.
@@ -10,10 +11,6 @@ Output = tuple[tuple[int, ...], mx.Dtype]
 THREADS = 128
 # With fewer groups than this, a large GPU is part idle.
 ENOUGH_GROUPS = 256
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def pack_width(target: Target) -> int:

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.matmul import exact_matmul
 from mlxbridge.ssm import scan_kernels
@@ -16,7 +16,6 @@ from mlxbridge.ssm.arguments import (
     skipped,
     step_mask,
 )
-from mlxbridge.ssm.geometry import ceil_div
 from mlxbridge.ssm.linear import scan_in_pairs
 
 _CHUNK = 64

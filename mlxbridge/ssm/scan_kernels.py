@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlxbridge.arrays import ceil_div
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays
 from mlxbridge.ops.sums import long_sum
-from mlxbridge.ssm.geometry import ENOUGH_GROUPS, THREADS, Output, ceil_div
+from mlxbridge.ssm.geometry import ENOUGH_GROUPS, THREADS, Output
 
 _SCORES = Kernel("ssm_scores", inputs=("b", "c"), outputs=("scores",))
 _STATES = Kernel("ssm_states", inputs=("keys", "values", "dt", "a", "initial"), outputs=("starts", "last"))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlxbridge.arrays import ArrayLike
+from mlxbridge.arrays import ArrayLike, ceil_div
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.sums import long_sum
@@ -18,7 +18,7 @@ from mlxbridge.ssm.arguments import (
     skipped,
     step_mask,
 )
-from mlxbridge.ssm.geometry import THREADS, Output, ceil_div, channel_blocks, pack_width
+from mlxbridge.ssm.geometry import THREADS, Output, channel_blocks, pack_width
 
 _SUMMARY = Kernel(
     "selective_summary", inputs=("inputs", "dt", "mixers", "initial", "a"), outputs=("kept", "added")

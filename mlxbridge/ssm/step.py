@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import mlx.core as mx
 
-from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Op
 from mlxbridge.ssm.arguments import Shape, rates, require_groups, require_shape
@@ -112,7 +112,7 @@ def _launch(
         target,
         (x, a, b, c, dt, state, *extras),
         ((shape, dtype), (state.shape, mx.float32)),
-        groups=(dt.size * -(-width // tile), 1, 1),
+        groups=(dt.size * ceil_div(width, tile), 1, 1),
         threads=256,
         template={"T": dtype, "TILE": tile, "MLX_LM": limits is not None, "GROUPED": b.ndim == len(shape)},
         sizes={"N": b.shape[-1], "P": width},
