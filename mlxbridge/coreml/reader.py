@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -74,6 +74,11 @@ class Feature:
     name: str
     shape: Shape | None
     dtype: np.dtype
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...] | None:
+        """None if any of it is chosen at run time."""
+        return None if self.shape is None or None in self.shape else cast("tuple[int, ...]", self.shape)
 
 
 @dataclass(frozen=True, eq=False)

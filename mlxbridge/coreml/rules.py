@@ -178,15 +178,19 @@ def _state_write(op: Op, _: Producers) -> Iterator[str]:
         yield "writing a constant into a state crashes on load"
 
 
+def legal_name(name: str) -> str:
+    """`name`, or the nearest that Core ML allows."""
+    name = re.sub(r"[^A-Za-z0-9_]", "_", name)
+    return f"{name}_" if _RESERVED.fullmatch(name) else name if re.match(r"[A-Za-z_]", name) else f"x{name}"
+
+
 def _any_value(value: Value) -> Iterator[str]:
     shape = value.shape or ()
     if len(shape) > _MAX_RANK:
         yield f"shape {shape} has a rank above {_MAX_RANK}"
     if 0 in shape:
         yield f"shape {shape} has an empty axis"
-    if value.name and (
-        not re.fullmatch(r"[A-Za-z_]\w*", value.name, re.ASCII) or _RESERVED.fullmatch(value.name)
-    ):
+    if value.name and legal_name(value.name) != value.name:
         yield f"{value.name!r} is not a name that Core ML allows"
 
 

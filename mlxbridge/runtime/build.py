@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge import coreml
+from mlxbridge.coreml.lowering import integers
 from mlxbridge.graph import Graph, Node, Value
 from mlxbridge.graph.float16 import with_finite_masks
 from mlxbridge.graph.plan import Part, partition
@@ -22,9 +22,6 @@ from mlxbridge.runtime.program import Program
 from mlxbridge.runtime.saving import package_metadata
 from mlxbridge.runtime.signature import Call
 from mlxbridge.runtime.trees import Spec
-
-_WIDE_INTEGERS = (mx.int64, mx.uint64, mx.uint32)
-_SMALL_INTEGER = 2**24
 
 
 class Draft:
@@ -46,7 +43,7 @@ def _copy_wide_outputs(graph: Graph) -> None:
     """Give a node to each input or constant that is returned and may not fit Core ML, for planning."""
     made = graph.producers()
     for i, value in enumerate(graph.outputs):
-        if value not in made and value.dtype in (*_WIDE_INTEGERS, mx.float64):
+        if value not in made and value.dtype in (*integers.WIDE, mx.float64):
             graph.outputs[i] = Value(value.shape, value.dtype)
             graph.nodes.append(Node("Reshape", (value,), (graph.outputs[i],)))
 
@@ -55,11 +52,11 @@ def _declare_large_integers(graph: Graph, examples: Sequence[mx.array]) -> None:
     """Core ML's integers have 32 bits, so wider inputs are assumed small unless they are seen not to be."""
     draws = any(node.op == "RandomBits" for node in graph.nodes)
     for value, example in zip(graph.inputs, examples, strict=True):
-        if value.dtype in _WIDE_INTEGERS:
+        if value.dtype in integers.WIDE:
             host = np.asarray(example)
             is_key = draws and value.dtype == mx.uint32
-            if is_key or max(int(host.max()), -int(host.min())) > _SMALL_INTEGER:
-                value.bounds = int(np.iinfo(host.dtype).min), int(np.iinfo(host.dtype).max)
+            if is_key or not integers.within((int(host.min()), int(host.max())), integers.WITH_HEADROOM):
+                value.bounds = integers.limits(value.dtype)
 
 
 @dataclass(frozen=True)
@@ -82,7 +79,7 @@ def build(drafts: Mapping[str, Draft], settings: Settings) -> Program:
     """Write the packages. The k-th Core ML segments of all functions share the k-th package."""
     home = _Home()
     functions = {name: _function(name, draft, settings, home) for name, draft in drafts.items()}
-    packages: dict[Path, dict[str, Any]] = {}
+    packages: dict[Path, dict[str, coreml.Function]] = {}
     for name, function in functions.items():
         names = {i: spec.name for i, spec in enumerate(function.inputs)}
         names |= {
@@ -96,12 +93,12 @@ def build(drafts: Mapping[str, Draft], settings: Settings) -> Program:
                 )
                 packages.setdefault(segment.package, {})[name] = coreml.Function(graph, *features)
     metadata = package_metadata(functions, settings.metadata)
-    options: dict[str, Any] = {
-        "precision": settings.precision,
-        "metadata": metadata,
-        "compression": settings.compression,
-    }
-    weights = [coreml.write_package(path, contents, **options) for path, contents in packages.items()]
+    weights = [
+        coreml.write_package(
+            path, contents, precision=settings.precision, metadata=metadata, compression=settings.compression
+        )
+        for path, contents in packages.items()
+    ]
     return Program(functions, dict(settings.metadata), weights=weights)
 
 

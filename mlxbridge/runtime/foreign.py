@@ -17,8 +17,8 @@ def foreign_functions(package: Package) -> dict[str, Function]:
 def _function(package: Package, name: str) -> Function:
     parsed = package.function(name)
     parsed.require_arrays()
-    parameters = {f.name: Spec(f.name, _fixed(f.shape), None) for f in parsed.inputs}
-    results = [Spec(f.name, _fixed(f.shape), None) for f in parsed.outputs]
+    parameters = {f.name: Spec(f.name, f.fixed_shape, None) for f in parsed.inputs}
+    results = [Spec(f.name, f.fixed_shape, None) for f in parsed.outputs]
     reads = list(range(len(parameters)))
     writes = list(range(len(reads), len(reads) + len(results)))
     ops = [op.type for op in parsed.ops]
@@ -27,8 +27,3 @@ def _function(package: Package, name: str) -> Function:
     )
     signature = Signature(parameters, len(parameters), results[0] if len(results) == 1 else tuple(results))
     return Function(signature, Plan([segment], writes), None, TOLERANCES["float16"])
-
-
-def _fixed(shape: tuple[int | None, ...] | None) -> tuple[int, ...] | None:
-    sizes = tuple(size for size in shape or () if size is not None)
-    return sizes if sizes == shape else None

@@ -148,8 +148,7 @@ def _to_feature(array: mx.array, feature: Feature) -> np.ndarray:
         host = np.stack([host.real, host.imag], axis=-1)
     elif array.dtype == mx.uint32:
         host = host.view(np.int32)
-    sizes = [size for size in feature.shape or () if size is not None]
-    return host.reshape(sizes) if sizes and len(sizes) == len(feature.shape or ()) else host
+    return host.reshape(shape) if (shape := feature.fixed_shape) else host
 
 
 def _from_feature(host: np.ndarray, spec: Spec) -> mx.array:

@@ -86,19 +86,15 @@ def _is_unfit(x: mx.array) -> bool:
 
 def _fewest(nodes: list[Node], suffices: Callable[[list[Node]], bool], trials: int) -> list[Node]:
     """Drop ever smaller runs of `nodes`, which are known to suffice, while what is left still does."""
-    kept, runs = nodes, deque([(nodes, False)] if nodes else [])
-    was_dropped = False
+    kept, runs = nodes, deque([nodes] if nodes else [])
     while runs and trials:
-        run, is_second_half = runs.popleft()
+        run, trials = runs.popleft(), trials - 1
         dropped = set(run)
         rest = [node for node in kept if node not in dropped]
-        # Both halves of a run cannot go, since the whole could not.
-        is_open = not (is_second_half and was_dropped)
-        trials -= is_open
-        if was_dropped := is_open and suffices(rest):
+        if suffices(rest):
             kept = rest
         elif len(run) > 1:
-            runs += (run[: len(run) // 2], False), (run[len(run) // 2 :], True)
+            runs += run[: len(run) // 2], run[len(run) // 2 :]
     return kept
 
 

@@ -1,7 +1,6 @@
 """Nested arguments and results. A layout is a tree with each array replaced by its `Spec`."""
 
 import copy
-import math
 import re
 from collections import namedtuple
 from collections.abc import Callable, Iterator
@@ -30,7 +29,7 @@ class Spec:
 
     @property
     def is_empty(self) -> bool:
-        return self.shape is not None and not math.prod(self.shape)
+        return self.shape is not None and 0 in self.shape
 
     def __str__(self) -> str:
         return "array" if self.dtype is None else f"{dtype_name(self.dtype)}{list(self.shape or ())}"
@@ -141,11 +140,10 @@ def _fresh_identifier(wish: str, taken: set[str]) -> str:
 
 def flatten(layout: Any, tree: Any, name: str) -> Iterator[mx.array]:
     """The arrays of `tree` that hold data, in the layout's order, if `tree` fits the layout."""
-    expected, given = _children(layout), _children(tree)
     if isinstance(layout, Spec):
         array = layout.accept(tree)
         yield from () if layout.is_empty else (array,)
-    elif expected is None:
+    elif (expected := _children(layout)) is None:
         if type(tree) is not type(layout) or repr(tree) != repr(layout):
             raise ValueError(
                 f"{name} was fixed at {layout!r} by conversion, and cannot be {tree!r}: "
@@ -157,6 +155,7 @@ def flatten(layout: Any, tree: Any, name: str) -> Iterator[mx.array]:
         for key, child in expected:
             yield from flatten(child, tree[key], f"{name}[{key!r}]")
     else:
+        given = _children(tree)
         if given is None or isinstance(tree, dict) or len(given) != len(expected):
             raise ValueError(f"{name} must be a list or tuple of {len(expected)}")
         for (key, child), (_, item) in zip(expected, given, strict=True):

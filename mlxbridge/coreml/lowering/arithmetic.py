@@ -13,6 +13,7 @@ from mlxbridge.coreml.lowering import functions, integers
 from mlxbridge.coreml.lowering.table import RULES, Rule, Unsupported, lowers
 from mlxbridge.coreml.mil import Var
 from mlxbridge.graph import Node
+from mlxbridge.graph.primitives import dtype_name
 
 _SAME_IN_MIL = {
     "Abs": "abs",
@@ -58,8 +59,8 @@ _COMPOSED: dict[str, Callable[..., Var]] = {
     "Sign": functions.sign,
     "Square": lambda x: x * x,
 }
-# Powers up to this one are products, which are exact and are defined for negative bases on every device.
-_SMALL_POWER = 8
+# These powers are products, which are exact and are defined for negative bases on every device.
+SMALL_POWERS = range(1, 9)
 
 
 def of_operands(function: Callable[..., Any]) -> Rule:
@@ -76,7 +77,7 @@ def as_type(node: Node, x: Var) -> Var:
     """Every result is cast to its node's dtype, so this only adds what that cast leaves out."""
     source, target = node.inputs[0].dtype, node.output.dtype
     if x.is_float and target in integers.WIDE and source != mx.float16:
-        raise Unsupported(f"{integers.RANGE_REASON}: a float can be any {integers.name(target)}")
+        raise Unsupported(f"{integers.RANGE_REASON}: a float can be any {dtype_name(target)}")
     if x.dtype == "fp32" and target == mx.float16:
         return mil.cast(x, "fp16")
     if x.dtype == "fp32" and target == mx.bfloat16:
@@ -141,6 +142,6 @@ def power(node: Node, base: Var, exponent: Var) -> Var:
     if base.is_all(2):
         # Core ML's `pow` with a constant base of two squares the exponent.
         return mil.apply("exp2", exponent)
-    if exponent.scalar in range(1, _SMALL_POWER + 1):
+    if exponent.scalar in SMALL_POWERS:
         return integers.repeated_product(base, int(exponent.scalar))
     return mil.apply("pow", base, exponent)

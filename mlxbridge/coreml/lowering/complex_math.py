@@ -10,8 +10,8 @@ import mlx.core as mx
 
 from mlxbridge.coreml import mil
 from mlxbridge.coreml.lowering import functions as real
+from mlxbridge.coreml.lowering.arithmetic import SMALL_POWERS, natural_log, of_operands
 from mlxbridge.coreml.lowering.arithmetic import as_type as real_as_type
-from mlxbridge.coreml.lowering.arithmetic import natural_log, of_operands
 from mlxbridge.coreml.lowering.integers import repeated_product
 from mlxbridge.coreml.lowering.pairs import Complex, bilinear, partwise
 from mlxbridge.coreml.lowering.reductions import doubling_scan, shifted
@@ -96,7 +96,7 @@ def _sqrt(z: Complex, reciprocal: bool = False) -> Complex:
 
 
 def _power(base: Complex, exponent: Complex) -> Complex:
-    if exponent.im.scalar == 0 and exponent.re.scalar in range(1, 9):
+    if exponent.im.scalar == 0 and exponent.re.scalar in SMALL_POWERS:
         return repeated_product(base, int(exponent.re.scalar))
     at_zero = Complex.real(mil.cast(_magnitude(exponent).equals(0), base.dtype))
     return partwise(select, _magnitude(base).equals(0), at_zero, _exp(_log(base) * exponent))

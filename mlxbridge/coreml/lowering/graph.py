@@ -14,6 +14,7 @@ from mlxbridge.coreml.lowering.table import Unsupported
 from mlxbridge.coreml.mil import Var
 from mlxbridge.errors import ConversionError
 from mlxbridge.graph import Graph, Value
+from mlxbridge.graph.primitives import dtype_name
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,6 @@ def _to_feature(y: Tensor, value: Value) -> Var:
     y = y.stacked() if isinstance(y, Complex) else mil.cast(y, _feature_dtype(value))
     if value.dtype in integers.WIDE and not integers.within(y.bounds, mil.INT32):
         raise ConversionError(
-            f"{integers.RANGE_REASON}, which this {integers.name(value.dtype)} output does not fit"
+            f"{integers.RANGE_REASON}, which this {dtype_name(value.dtype)} output does not fit"
         )
     return mil.reshape(y, _feature_shape(value))

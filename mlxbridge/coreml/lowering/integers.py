@@ -12,17 +12,16 @@ from mlxbridge.coreml import mil
 from mlxbridge.coreml.lowering.table import Unsupported, lowers
 from mlxbridge.coreml.mil import INT32, Bounds, Var
 from mlxbridge.graph import Node
+from mlxbridge.graph.primitives import dtype_name
 
 WIDE = (mx.uint32, mx.int64, mx.uint64)
+# What an input of those types is limited to when arithmetic on it needs room, as `ids + 1` does.
+WITH_HEADROOM = (-(2**24), 2**24)
 RANGE_REASON = "Core ML's integers are int32"
 
 
-def name(dtype: mx.Dtype) -> str:
-    return str(dtype).rpartition(".")[2]
-
-
 def limits(dtype: mx.Dtype) -> Bounds:
-    info = np.iinfo(name(dtype))
+    info = np.iinfo(dtype_name(dtype))
     return info.min, info.max
 
 
@@ -41,7 +40,9 @@ def within(inner: Bounds, outer: Bounds) -> bool:
 
 def require_fit(bounds: Bounds, dtype: mx.Dtype) -> None:
     if not within(bounds, carried(dtype)):
-        raise Unsupported(f"{RANGE_REASON}, which these {name(dtype)} values may not fit; cast them to int32")
+        raise Unsupported(
+            f"{RANGE_REASON}, which these {dtype_name(dtype)} values may not fit; cast them to int32"
+        )
 
 
 def wrapped(x: Var, dtype: mx.Dtype) -> Var:

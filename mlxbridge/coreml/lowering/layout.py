@@ -7,12 +7,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.coreml import mil
-from mlxbridge.coreml.lowering import integers
 from mlxbridge.coreml.lowering.table import Unsupported, lowers
 from mlxbridge.coreml.mil import Var
 from mlxbridge.coreml.mil.axes import slicing
 from mlxbridge.coreml.mil.elementwise import hull
 from mlxbridge.graph import Node
+from mlxbridge.graph.primitives import dtype_name
 
 _COMBINE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 # Cutting windows may hold this many times the elements of its input and result; a table of indices is next.
@@ -100,8 +100,7 @@ def _with_range(x: Var, axis: int, start: int, step: int, update: Var) -> Var:
         return mil.concat([*before, update, *after], axis)
 
     def build(axis: int, x: Var, update: Var) -> Var:
-        begin, stride = mil.resized((0,) * x.rank, axis, start), mil.resized((1,) * x.rank, axis, step)
-        params = slicing(begin, mil.resized(x.shape, axis, stop), stride)
+        params = slicing(x, axis, start, stop, step)
         return Var("slice_update", x.shape, x.dtype, {"x": x, "update": update}, params, hull([x, update]))
 
     return mil.along([x, update], axis, build)
@@ -142,7 +141,5 @@ def view(node: Node, x: Var) -> Var:
     if source != target and (
         x.is_float or not mx.issubdtype(target, mx.integer) or source.size != target.size
     ):
-        raise Unsupported(
-            f"Core ML cannot read the bits of {integers.name(source)} as {integers.name(target)}"
-        )
+        raise Unsupported(f"Core ML cannot read the bits of {dtype_name(source)} as {dtype_name(target)}")
     return x

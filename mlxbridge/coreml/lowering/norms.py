@@ -4,15 +4,13 @@ import math
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from mlxbridge.coreml import mil
 from mlxbridge.coreml.lowering.functions import rsqrt
 from mlxbridge.coreml.lowering.table import lowers
 from mlxbridge.coreml.mil import Var
 from mlxbridge.graph import Node
+from mlxbridge.graph.float16 import SMALLEST_NORMAL
 
-_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 # A row is scaled so that its peak is this. Ordinary values beside a huge one then stay normal numbers.
 _PEAK = 4
 # Below this, float16 holds an epsilon to worse than 3%.
@@ -29,11 +27,11 @@ def _unit_rms(x: Var, eps: float) -> Var:
     """Float16 squares overflow from 256 and vanish below 1e-4, so each row is first scaled by its peak."""
     if x.dtype == "fp32":
         return x * rsqrt(mil.reduce("mean", x * x, [-1]) + eps)
-    least = max(math.sqrt(eps) / _PEAK, _SMALLEST_NORMAL)
+    least = max(math.sqrt(eps) / _PEAK, SMALLEST_NORMAL)
     scale = mil.maximum(mil.reduce("max", abs(x), [-1]) / _PEAK, least)
     y = x / scale
     # This is sqrt(eps) / scale. Where that underflows, a row of zeros must still give zeros.
-    root = least / scale * (max(math.sqrt(eps) / least, math.sqrt(_SMALLEST_NORMAL)) if eps else 0)
+    root = least / scale * (max(math.sqrt(eps) / least, math.sqrt(SMALLEST_NORMAL)) if eps else 0)
     return y * rsqrt(mil.reduce("mean", y * y, [-1]) + root * root)
 
 

@@ -26,11 +26,8 @@ def fused(graph: Graph) -> Iterator[Node]:
 
 class _Finder:
     def __init__(self, graph: Graph) -> None:
-        self._producers, self._consumers, self._outputs = (
-            graph.producers(),
-            graph.consumers(),
-            set(graph.outputs),
-        )
+        self._producers, self._consumers = graph.producers(), graph.consumers()
+        self._outputs = set(graph.outputs)
 
     def _maker(self, value: Value, op: str) -> Node | None:
         node = self._producers.get(value)

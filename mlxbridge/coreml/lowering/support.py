@@ -9,9 +9,6 @@ from mlxbridge.coreml.lowering.table import Unsupported
 from mlxbridge.coreml.mil import INT32, Bounds, Var
 from mlxbridge.graph import Graph, Node, Value
 
-# What a 64-bit or unsigned input is limited to when arithmetic on it needs room, as `ids + 1` does.
-_WITH_HEADROOM = (-(2**24), 2**24)
-
 
 def refusals(graph: Graph) -> dict[Node, str]:
     """The nodes that Core ML cannot run, each with the reason.
@@ -23,7 +20,9 @@ def refusals(graph: Graph) -> dict[Node, str]:
         value.bounds = integers.carried(value.dtype)
     refused, known = _trial(graph, INT32)
     if any(x.dtype in integers.WIDE for x in graph.inputs) and refused:
-        refused, known = min((refused, known), _trial(graph, _WITH_HEADROOM), key=lambda found: len(found[0]))
+        refused, known = min(
+            (refused, known), _trial(graph, integers.WITH_HEADROOM), key=lambda found: len(found[0])
+        )
     for value, x in known.items():
         if isinstance(x, Var) and x.dtype == "int32":
             value.bounds = x.bounds

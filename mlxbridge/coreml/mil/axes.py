@@ -42,8 +42,10 @@ def _numeric(x: Var) -> Var:
     return cast(x, "int32") if x.dtype == "bool" else x
 
 
-def slicing(begin: Sequence[int], end: Sequence[int], stride: Sequence[int]) -> dict[str, Any]:
-    return {"begin": tuple(begin), "end": tuple(end), "stride": tuple(stride)}
+def slicing(x: Var, axis: int, start: int, stop: int, step: int) -> dict[str, Any]:
+    """The parameters of a slice along one axis."""
+    begin, stride = resized((0,) * x.rank, axis, start), resized((1,) * x.rank, axis, step)
+    return {"begin": begin, "end": resized(x.shape, axis, stop), "stride": stride}
 
 
 def take_range(x: Var, axis: int, start: int, count: int, step: int = 1) -> Var:
@@ -60,8 +62,7 @@ def take_range(x: Var, axis: int, start: int, count: int, step: int = 1) -> Var:
         return broadcast(x.x if x.x.shape[axis] == 1 else take_range(x.x, axis, start, count, step), shape)
 
     def build(axis: int, x: Var) -> Var:
-        begin, stride = resized((0,) * x.rank, axis, start), resized((1,) * x.rank, axis, step)
-        return _like("slice_by_index", x, axis, count, slicing(begin, resized(x.shape, axis, stop), stride))
+        return _like("slice_by_index", x, axis, count, slicing(x, axis, start, stop, step))
 
     return along([x], axis, build)
 

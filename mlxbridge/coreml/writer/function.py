@@ -1,20 +1,17 @@
 """Turns a lowered function into its protobuf message."""
 
-import re
 from collections.abc import Hashable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
 from mlxbridge.coreml.lowering import Lowered
 from mlxbridge.coreml.mil import Var
+from mlxbridge.coreml.rules import legal_name
 from mlxbridge.coreml.writer.tensors import Tensor, inline_message, type_message
 from mlxbridge.coreml.writer.weights import Stored, Weights
 
 OPSET = "CoreML8"
 
-_RESERVED = re.compile(
-    r"any|bool|program|func|tensor|list|dict|tuple|true|false|string|state|bf16|fp(16|32|64)|u?int(8|16|32|64)"
-)
 _PARAMETER_TYPES = {bool: "bool", str: "string"}
 
 
@@ -118,11 +115,6 @@ class FunctionWriter:
         label.type.CopyFrom(type_message("string", ()))
         label.immediateValue.tensor.strings.values.append(name)
         return operation
-
-
-def legal_name(name: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9_]", "_", name)
-    return f"{name}_" if _RESERVED.fullmatch(name) else name if re.match(r"[A-Za-z_]", name) else f"x{name}"
 
 
 def _reached(outputs: Iterable[Var]) -> list[Var]:

@@ -11,10 +11,10 @@ from typing import Any
 
 from mlxbridge.coreml.lowering import lower
 from mlxbridge.coreml.mil import Var
-from mlxbridge.coreml.rules import check_package
+from mlxbridge.coreml.rules import check_package, legal_name
 from mlxbridge.coreml.tools import schema
 from mlxbridge.coreml.writer.compression import COMPRESSIONS
-from mlxbridge.coreml.writer.function import FunctionWriter, legal_name
+from mlxbridge.coreml.writer.function import FunctionWriter
 from mlxbridge.coreml.writer.tensors import WEIGHT_FILE, WeightFile
 from mlxbridge.coreml.writer.weights import WeightReport, Weights
 from mlxbridge.graph import Graph
