@@ -21,9 +21,13 @@ def cases() -> list[Case]:
         function, oracle = (partial(getattr(home, name), **options) for home in (ours, oracles))
         return Case(name, function, oracle, inputs, smooth)
 
-    def like_scipy(name: str, call: Any, *inputs: np.ndarray) -> Case:
+    def like_scipy(name: str, call: Any, *inputs: np.ndarray, note: str = "") -> Case:
         function, oracle = (partial(call, getattr(home, name)) for home in (signal, scipy.signal))
-        return Case(name, function, oracle, inputs)
+        return Case(name + note, function, oracle, inputs)
+
+    def butterflies(home: Any) -> Any:
+        gate = np.arange(24.0) % 5  # not among the inputs, since it has no gradient
+        return lambda z, *twiddles: home.fft_butterfly_stage(z, gate, gate % 2, *twiddles, stage=2)
 
     recurrence, small_op = partial(named, ssm, ssm_oracles), partial(named, ops, ops_oracles)
     x, (b, c) = normal(2, 1, 4, 24), normal(2, 2, 1, 2, 20)
@@ -32,7 +36,7 @@ def cases() -> list[Case]:
     channels, decay = normal(2, 150, 40), -np.abs(normal(40, 16))
     sound, sos = normal(2, 40_000), scipy.signal.butter(6, 0.1, output="sos")
     clip, spectrum = sound[:, :4096], scipy.signal.stft(sound[:, :4096])[2]
-    gate, twiddles = np.arange(24.0) % 5, normal(2, 24)
+    stage_inputs = normal(5, 96), *normal(2, 24)
     return [
         recurrence("ssm_step", x[:, 0], a, b[:, 0], c[:, 0], dt[:, 0], state.swapaxes(2, 3)),
         recurrence("ssm_update", *token, state),
@@ -49,7 +53,9 @@ def cases() -> list[Case]:
         like_scipy("istft", lambda f, z: f(z)[1], spectrum),
         like_scipy("hilbert", lambda f, x: f(x), clip),
         like_scipy("resample", lambda f, x: f(x, 3000, axis=-1), sound),
-        small_op("fft_butterfly_stage", normal(5, 96), gate, gate % 2, *twiddles, stage=2, smooth=False),
+        like_scipy("resample", lambda f, x: f(x, 3001, axis=-1), clip, note=" to an odd length"),
+        like_scipy("detrend", lambda f, x: f(x), sound),
+        Case("fft_butterfly_stage", butterflies(ops), butterflies(ops_oracles), stage_inputs),
         small_op("vector_quantize", normal(50, 12), normal(9, 12), smooth=False),
         small_op("fake_quantize", clip, scale=1 / 16, smooth=False),
         small_op("interpolate1d", clip, size=777),
