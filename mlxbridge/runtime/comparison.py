@@ -5,6 +5,8 @@ import numpy as np
 
 from mlxbridge.graph.primitives import HALVES
 
+# One step between an output's values in these dtypes, at its peak.
+RESOLUTION = {mx.float16: 2.0**-10, mx.bfloat16: 2.0**-7}
 # Values below this stand for minus infinity, and must not set the scale for the others.
 _SENTINEL = -1e8
 

@@ -11,6 +11,7 @@ from mlxbridge.errors import ConversionError
 from mlxbridge.graph.float16 import mark_float32
 from mlxbridge.runtime import manifest
 from mlxbridge.runtime.build import Draft, Settings, build
+from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.program import Program
 from mlxbridge.runtime.repair import repair
 from mlxbridge.runtime.report import TOLERANCES, Report
@@ -104,7 +105,7 @@ def _verified(checkers: Mapping[str, Checker], settings: Settings, progress: Pro
         return _with_report(program, checkers, reports)
     progress("Finding the ops that need float32")
     for name in failing:
-        repair(drafts[name], partial(_trial, checkers[name], settings))
+        repair(checkers[name], partial(_trial, drafts[name], settings))
     return _with_report(build(drafts, settings), checkers)
 
 
@@ -144,11 +145,11 @@ def _settings(
     return Settings(precision, tolerance, compression, metadata)
 
 
-def _trial(checker: Checker, settings: Settings) -> Report:
-    function = build({"main": checker.draft}, settings)["main"]
+def _trial(draft: Draft, settings: Settings) -> Function:
+    function = build({"main": draft}, settings)["main"]
     for segment in function.native_segments:
         segment.is_cached = False
-    return checker.check(function)
+    return function
 
 
 def _merged(reports: Mapping[str, Report]) -> Report:

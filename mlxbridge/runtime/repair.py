@@ -2,57 +2,90 @@
 
 from collections import deque
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 import mlx.core as mx
 
 from mlxbridge.coreml.neural_engine import LARGEST_PRODUCT, LARGEST_SLICED
+from mlxbridge.coreml.stored import PackageError
 from mlxbridge.graph import Node
 from mlxbridge.graph.float16 import SMALLEST_NORMAL, masked_values, peak
 from mlxbridge.graph.precise import run_precisely
 from mlxbridge.graph.primitives import MOVEMENT
 from mlxbridge.graph.replay import steps
 from mlxbridge.runtime.build import Draft
+from mlxbridge.runtime.comparison import RESOLUTION, error_of, on_host
+from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.report import Report
+from mlxbridge.runtime.verification import Checker
 
 # Each trial writes and runs a package, so large functions get fewer: at most this many nodes,
 # constants' elements and computed elements in all.
 _TRIALS = range(8, 97)
 _NODE_BUDGET = 20_000
 _WEIGHT_BUDGET = 1_000_000_000
-_RESULT_BUDGET = 8_000_000_000
-# A repair must leave room for inputs other than the example.
+_RESULT_BUDGET = 4_000_000_000
+# A repair must leave room for inputs other than the example. A search uses up all that it is given.
 _MARGIN = 0.5
+_SEARCH_MARGIN = 0.25
+# Among many trials, some suit the example by luck. So one that does is also run on the example times these.
+_SCALES = (0.99, 0.97, 0.9)
 
 
-def repair(draft: Draft, trial: Callable[[], Report]) -> None:
-    """Set the `float32` flags of the draft's nodes. If no choice is right, all are left set.
+def repair(checker: Checker, write: Callable[[], Function]) -> None:
+    """Set the `float32` flags of the checker's draft. If no choice is right, all are left set.
 
-    `trial` writes the draft as it stands and checks it.
+    `write` builds the draft as it stands.
     """
+    draft = checker.draft
     free = [
         n for n in draft.native_nodes if not n.float32 and any(x.is_inexact for x in n.inputs + n.outputs)
     ]
 
-    def tried(chosen: Collection[Node]) -> Report:
+    def tried(chosen: Collection[Node]) -> tuple[Function, Report]:
         _choose(free, set(chosen))
-        return trial()
+        function = write()
+        return function, checker.check(function)
 
     out_of_range = _out_of_range(draft)
     chosen = [node for node in free if node in out_of_range]
-    report = tried(chosen) if 0 < len(chosen) < len(free) else None
-    if report is None or report.error > _MARGIN * report.tolerance:
-        chosen, report = free, tried(free)
-        if not report.ok:
+    if 0 < len(chosen) < len(free):
+        report = tried(chosen)[1]
+        if report.error <= _MARGIN * report.tolerance:
             return
-    limit = max(_MARGIN * report.tolerance, report.error)
+    exact, report = tried(free)
+    if not report.ok:
+        return
+    limit, nearby = max(_SEARCH_MARGIN * report.tolerance, report.error), _nearby(exact, draft.call.inputs)
+
+    def suffices(nodes: list[Node]) -> bool:
+        function, report = tried(chosen + nodes)
+        return report.error <= limit and all(_repeats(function, *call, limit) for call in nearby)
+
     # Values out of range by a little are right on the example only by luck, and stay.
-    fixed = [node for node in chosen if node in out_of_range]
-    kept = _fewest(
-        [n for n in chosen if n not in out_of_range],
-        lambda nodes: tried(fixed + nodes).error <= limit,
-        _trials(draft),
+    kept = _fewest([node for node in free if node not in out_of_range], suffices, _trials(draft))
+    _choose(free, {*chosen, *kept})
+
+
+def _nearby(exact: Function, example: list[mx.array]) -> list[tuple[list[mx.array], list[mx.array]]]:
+    """Inputs like the example that round differently, each with its results in float32."""
+    calls = []
+    for scale in _SCALES if any(mx.issubdtype(x.dtype, mx.inexact) for x in example) else ():
+        inputs = [x * scale if mx.issubdtype(x.dtype, mx.inexact) else x for x in example]
+        with suppress(PackageError):  # a float may have been an index
+            calls.append((inputs, exact.plan.run(inputs)))
+    return calls
+
+
+def _repeats(function: Function, inputs: list[mx.array], expected: list[mx.array], limit: float) -> bool:
+    try:
+        results = function.plan.run(inputs)
+    except PackageError:
+        return False
+    return all(
+        error_of(on_host(y), on_host(wanted)) <= max(limit, RESOLUTION.get(y.dtype, 0.0))
+        for y, wanted in zip(results, expected, strict=True)
     )
-    _choose(free, {*fixed, *kept})
 
 
 def _choose(nodes: list[Node], float32: set[Node]) -> None:

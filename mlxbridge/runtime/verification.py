@@ -19,7 +19,7 @@ from mlxbridge.graph.precise import run_precisely
 from mlxbridge.graph.primitives import HALVES
 from mlxbridge.runtime import trees
 from mlxbridge.runtime.build import Draft
-from mlxbridge.runtime.comparison import error_of, on_host
+from mlxbridge.runtime.comparison import RESOLUTION, error_of, on_host
 from mlxbridge.runtime.divergence import first_divergence
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.program import Program
@@ -27,8 +27,6 @@ from mlxbridge.runtime.report import Report
 from mlxbridge.runtime.signature import Call, Example
 from mlxbridge.runtime.trees import Spec
 
-# One step between an output's values in these dtypes, at its peak.
-_RESOLUTION = {mx.float16: 2.0**-10, mx.bfloat16: 2.0**-7}
 # Past this, a function and its graph in float32 differ by more than rounding.
 _WORST_ROUNDING = 0.25
 # Float32 rounding leaves less than this share of what cancelled.
@@ -121,7 +119,7 @@ class Checker:
     def check(self, function: Function, inputs: Sequence[mx.array] | None = None) -> Report:
         """`inputs` are the call's arrays as `function` takes them, if not as the draft does."""
         outputs = self.draft.graph.outputs
-        tolerance = max([function.tolerance, *(_RESOLUTION.get(y.dtype, 0.0) for y in outputs)])
+        tolerance = max([function.tolerance, *(RESOLUTION.get(y.dtype, 0.0) for y in outputs)])
         size = sum(map(size_of, {segment.package for segment in function.native_segments}))
         overflows: list[str] = []
 

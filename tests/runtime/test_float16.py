@@ -54,6 +54,22 @@ def test_a_drift_is_repaired_with_the_ops_that_cancel():
     assert_close(program(-X), wide(fn(-X)), 1e-2)
 
 
+def test_a_repair_does_not_rest_on_a_lucky_example():
+    def fn(x, y):
+        return (x + 1000) - 1000, (y + 2000) - 2000
+
+    program = mlxbridge.convert(fn, X, mx.round(X))  # float16 is exact on these whole numbers
+    assert_close(program(X, X)[1], wide(X), 1e-2)
+
+
+def test_a_repair_passes_over_nearby_inputs_that_cannot_run():
+    def fn(x, place):
+        return mx.tanh((x + 1000) - 1000)[(place - 100).astype(mx.int32)]
+
+    place = mx.array([101.0])
+    assert_close(mlxbridge.convert(fn, X, place)(-X, place), np.tanh(-wide(X))[1:2], 1e-2)
+
+
 def test_verify_names_the_first_op_that_diverges(tmp_path):
     network = model()
     mlxbridge.convert(network, X).save(tmp_path / "m.mlpackage")
