@@ -1,3 +1,4 @@
+#include "complex.h"
 // One radix-2 FFT stage over rows of interleaved complex values.
 // A thread takes EACH consecutive butterflies in ROWS consecutive rows, which share their twiddles.
 const uint butterflies = gate_shape[0];
@@ -19,11 +20,10 @@ for (uint row = 0; row < rows; ++row) {
       const size_t j = j0 + offset, i = i0 + 2 * offset, k = i + 2 * size_t(SPAN);
       const float2 u = load2(z + i), v = load2(z + k);
       const float sign = float(rev[j]) >= 0.5f ? -1.0f : 1.0f;
-      const float re = sign * float(tw_re[j]), im = sign * float(tw_im[j]);
-      const float t_re = re * v.x - im * v.y, t_im = re * v.y + im * v.x;
+      const float2 t = complex_product(float2(sign * float(tw_re[j]), sign * float(tw_im[j])), v);
       const bool open = float(gate[j]) != 0.0f;
-      store2(out + i, float2(open ? u.x + t_re : u.x, open ? u.y + t_im : u.y));
-      store2(out + k, float2(open ? u.x - t_re : v.x, open ? u.y - t_im : v.y));
+      store2(out + i, float2(open ? u.x + t.x : u.x, open ? u.y + t.y : u.y));
+      store2(out + k, float2(open ? u.x - t.x : v.x, open ? u.y - t.y : v.y));
     }
   }
 }

@@ -1,8 +1,9 @@
+#include "ssm_step.h"
 // One Mamba-2 decode step: s' = exp(a dt) s + dt b[n] x[p], and y[p] = sum over n of c[n] s'[n, p].
 // A threadgroup takes TILE values of p for one head, and reads and writes their state once.
 //
-// MLX_LM selects mlx-lm's conventions: the state is [P, N], `a` holds log(-a), dt still needs its
-// bias, softplus and limits, and y gains d x. Otherwise d, dt_bias and limits are not read.
+// MLX_LM selects mlx-lm's conventions: the state is [P, N], the rates are as ssm_step.h says, and y
+// gains d x. Otherwise `a` stands in for d, dt_bias and limits.
 const int heads = state_shape[state_ndim - 3];
 const int n_size = N ? N : state_shape[state_ndim - (MLX_LM ? 1 : 2)];
 const int p_size = P ? P : state_shape[state_ndim - (MLX_LM ? 2 : 1)];
@@ -13,14 +14,8 @@ const uint head = threadgroup_position_in_grid.x / tiles;  // counts through the
 const int first = threadgroup_position_in_grid.x % tiles * TILE;
 const int h = head % heads;
 
-float rate = a[h], step = dt[head];
-if (MLX_LM) {
-  rate = -precise::exp(rate);
-  step += float(dt_bias[h]);
-  step = (step > 0.0f ? step : 0.0f) + log1p(precise::exp(-abs(step)));
-  step = step < limits[0] ? limits[0] : step > limits[1] ? limits[1] : step;  // clamp would hide a NaN
-}
-const float decay = precise::exp(rate * step);
+const Rates rates = rates_of<MLX_LM>(a[h], dt[head], dt_bias[h], limits[0], limits[MLX_LM]);
+const float step = rates.step, decay = precise::exp(rates.rate * step);
 
 const auto b_row = b + size_t(head / heads_per_group) * n_size;
 const auto c_row = c + size_t(head / heads_per_group) * n_size;

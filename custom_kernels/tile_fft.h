@@ -1,8 +1,5 @@
+#include "complex.h"
 // Complex FFTs of R0 * R1 * R2 points, in place, on a tile of frames in threadgroup memory.
-
-METAL_FUNC float2 complex_product(float2 a, float2 b) {
-  return float2(a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x);
-}
 
 // The DFT of R values in registers, where roots[e * STEP] = exp(-2 pi i e / R).
 template <int R, int STEP>
@@ -82,6 +79,19 @@ struct TileFFT {
   static METAL_FUNC void store(threadgroup float* slot, float2 value) {
     slot[0] = value.x;
     slot[SIDE] = value.y;
+  }
+
+  // The inverse FFT of half the size gives a real frame's even and odd samples; it is the conjugate of the
+  // conjugate's forward FFT. This readies the frame's bins k and POINTS - k for it, and `samples` reads it.
+  static METAL_FUNC void store_for_inverse(threadgroup float* points, uint k, float2 low, float2 high, float2 root) {
+    if (k == 0) low.y = high.y = 0.0f;
+    const float2 even = float2(low.x + high.x, high.y - low.y);
+    const float2 odd = complex_product(float2(-low.y - high.y, high.x - low.x), root);
+    store(points + point(k), even + odd);
+    store(points + point(k ? POINTS - k : 0), float2(even.x - odd.x, odd.y - even.y));
+  }
+  static METAL_FUNC float2 samples(const threadgroup float* points, uint pair) {
+    return load(points + bin(pair)) * float2(0.5f / POINTS, -0.5f / POINTS);
   }
 
   // DFTs over R points that lie SPAN apart, each followed by its column of twiddles [R, SPAN].

@@ -46,6 +46,7 @@ class Op:
         kernel: `kernel(target, *operands, **static)`, with the same results.
         backward: `backward(target, operands, cotangents, outputs, **static)` gives one gradient
             (or None, for zero) per operand. Without it, the portable form is differentiated.
+            All that it gives is evaluated, wanted or not, and `mx.compile` fuses none of it.
         batched: Positions of the operands whose first axis is a batch axis, as every output's is.
             `mx.vmap` over only these stays on the kernel.
         float32: Conversion must keep the op's arithmetic in float32, as a recurrent state needs.
@@ -60,7 +61,7 @@ class Op:
     batched: Collection[int] = ()
     float32: bool = False
     replay: bool = False
-    _replays: dict[Hashable, Form] = field(default_factory=dict, repr=False)
+    _replays: dict[Hashable, Form] = field(default_factory=dict, init=False, repr=False)
 
     def __call__(self, *operands: mx.array | None, **static: Hashable) -> Arrays:
         trace = tracer.get()

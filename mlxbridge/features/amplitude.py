@@ -7,9 +7,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
-from mlxbridge.ops.norm import complex_norm_sq
+from mlxbridge.ops.norm import complex_norm_sq, magnitude
 from mlxbridge.ops.precision import in_float32
-from mlxbridge.ops.sums import long_sum
+from mlxbridge.ops.sparse import range_sums
 from mlxbridge.signal.fourier import hilbert
 from mlxbridge.signal.half_spectrum import rfft
 from mlxbridge.signal.segments import checked_rate
@@ -29,23 +29,26 @@ def band_power(x: ArrayLike, fs: float, bands: Sequence[tuple[float, float]] | n
     if edges.ndim != 2 or edges.shape[1] != 2 or edges.size == 0 or not np.all(edges[:, 0] <= edges[:, 1]):
         raise ValueError(f"bands must be one or more (low, high) pairs with low <= high, got {bands}")
     length = x.shape[-1]
-    ranges = [_bins(low, high) for low, high in np.clip(edges * length / fs, 0, length // 2)]
+    ranges = tuple(_bins(low, high) for low, high in np.clip(edges * length / fs, 0, length // 2).tolist())
 
     def powers(x: mx.array) -> mx.array:
-        spectrum = rfft(x)
-        return mx.stack([long_sum(complex_norm_sq(spectrum[..., bins])) for bins in ranges], axis=-1)
+        return range_sums(complex_norm_sq(rfft(x.reshape(-1, length))), ranges).reshape(
+            *x.shape[:-1], len(ranges)
+        )
 
     return in_float32("band_power", powers, x)
 
 
 def envelope(x: ArrayLike, axis: int = -1) -> mx.array:
     """The magnitude of the analytic signal."""
-    return in_float32("envelope", lambda x: mx.abs(hilbert(x, axis=axis)).astype(x.dtype), as_float(x, "x"))
+    return in_float32(
+        "envelope", lambda x: magnitude(hilbert(x, axis=axis)).astype(x.dtype), as_float(x, "x")
+    )
 
 
-def _bins(low: float, high: float) -> slice:
+def _bins(low: float, high: float) -> range:
     """The bins between two positions on the spectrum, or the one nearest to them."""
     first, last = ceil(low * (1 - _EDGE_SLACK)), floor(high * (1 + _EDGE_SLACK))
     if first > last:
         first = last = last if low - last <= first - high else first
-    return slice(first, last + 1)
+    return range(first, last + 1)

@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.features.mel import mel_filters
+from mlxbridge.ops.norm import magnitude
 from mlxbridge.ops.precision import in_float32
 from mlxbridge.ops.sparse import SparseMatrix
 from mlxbridge.signal.extension import extend
@@ -126,7 +127,7 @@ def _features(
             rows = extend(rows, margin, margin, pad_mode)
         if power == 2:
             return finish(transform(rows, taper, "power"))
-        return finish(_raised(mx.abs(transform(rows, taper, "complex")), power))
+        return finish(_raised(magnitude(transform(rows, taper, "complex")), power))
 
     y = in_float32("spectrogram", features, x.reshape(prod(x.shape[:-1]), x.shape[-1]))
     return y.reshape(*x.shape[:-1], *y.shape[1:])
@@ -148,12 +149,12 @@ def _centred_window(window: WindowLike, win_length: int | None, n_fft: int) -> m
     return extend(taper.scaled(), spare // 2, spare - spare // 2, "constant")
 
 
-def _raised(magnitude: mx.array, power: float) -> mx.array:
+def _raised(sizes: mx.array, power: float) -> mx.array:
     if power == 1:
-        return magnitude
+        return sizes
     # Silence would have an infinite gradient under a power below one.
-    silent = magnitude == 0
-    return mx.where(silent, 0, mx.where(silent, 1, magnitude) ** power)
+    silent = sizes == 0
+    return mx.where(silent, 0, mx.where(silent, 1, sizes) ** power)
 
 
 def _compression(log: Log) -> Callable[[mx.array], mx.array]:

@@ -19,7 +19,7 @@ from mlxbridge.msl.translate import translate
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Waking a worker costs about as much as one core takes over this many bytes.
-_BYTES_PER_WORKER = 1 << 17
+_BYTES_PER_WORKER = 1 << 18
 
 _OPTIMISED = ("-O3", toolchain.NATIVE, "-ffp-contract=fast", "-fopenmp-simd")
 _DIVISION_CHECK = "-fsanitize=integer-divide-by-zero"

@@ -13,7 +13,7 @@ from mlxbridge.arrays import has_values, host_view
 from mlxbridge.msl.toolchain import CannotLaunch
 
 # Below this many elements, copying an array in is quicker than waking MLX's stream to make one.
-_SMALL = 1 << 14
+_SMALL = 1 << 16
 _MARGIN = 1 << 16
 
 
@@ -95,5 +95,7 @@ def allocate(
 
 def _fresh(shape: tuple[int, ...], dtype: mx.Dtype, value: float | None) -> mx.array:
     if math.prod(shape) < _SMALL:
-        return mx.array(np.full(shape, value or 0, np.float32), dtype=dtype)
+        return mx.array(
+            np.full(shape, value, np.float32) if value else np.zeros(shape, np.float32), dtype=dtype
+        )
     return mx.full(shape, float(value or 0), dtype, stream=mx.cpu)

@@ -7,9 +7,12 @@ import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.msl import Kernel, Target
-from mlxbridge.op import Op
+from mlxbridge.op import Arrays, Op, Operands
+from mlxbridge.ops.sums import long_sum
 
 _KERNEL = Kernel("fft_butterfly_stage", inputs=("z", "gate", "rev", "tw_re", "tw_im"), outputs=("out",))
+_GRAD = Kernel("fft_butterfly_grad", inputs=(*_KERNEL.inputs, "pull"), outputs=("dz", "dtwiddles"))
+_ROWS_PER_SHARE = 16
 
 
 def fft_butterfly_stage(
@@ -64,18 +67,36 @@ def _portable(
     return (out.reshape(z.shape).astype(z.dtype),)
 
 
-def _launch(target: Target, z: mx.array, *tables: mx.array, stage: int) -> tuple[mx.array]:
-    threads, each, rows = (1, 1024, 4) if target == "cpu" else (256, 1, 4)
-    tiles = ceil_div(tables[0].size, threads * each)
-    (out,) = _KERNEL(
+def _over_butterflies(
+    kernel: Kernel,
+    target: Target,
+    inputs: Arrays,
+    stage: int,
+    rows: int,
+    *more: tuple[tuple[int, ...], mx.Dtype],
+) -> Arrays:
+    z, (threads, each) = inputs[0], (1, 1024) if target == "cpu" else (256, 1)
+    outputs = kernel(
         target,
-        (z, *tables),
-        ((z.shape, z.dtype),),
-        groups=(tiles * ceil_div(len(z), rows), 1, 1),
+        inputs,
+        ((z.shape, z.dtype), *more),
+        groups=(ceil_div(inputs[1].size, threads * each) * ceil_div(len(z), rows), 1, 1),
         threads=threads,
         template={"STAGE": stage, "EACH": each, "ROWS": rows},
     )
-    return (out,)
+    return tuple(outputs)
 
 
-_STAGE = Op("fft_butterfly_stage", _portable, _launch, batched=(0,), replay=True)
+def _launch(target: Target, *operands: mx.array, stage: int) -> Arrays:
+    return _over_butterflies(_KERNEL, target, operands, stage, 4)
+
+
+def _backward(
+    target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays, *, stage: int
+) -> Operands:
+    shares = (ceil_div(len(operands[0]), _ROWS_PER_SHARE), 2, operands[1].size), mx.float32
+    dz, dtwiddles = _over_butterflies(_GRAD, target, (*operands, *cotangents), stage, _ROWS_PER_SHARE, shares)
+    return dz, None, None, *long_sum(dtwiddles, axis=0)
+
+
+_STAGE = Op("fft_butterfly_stage", _portable, _launch, _backward, batched=(0,), replay=True)

@@ -83,10 +83,11 @@ def _launch(target: Target, x: mx.array, codebook: mx.array, *, cosine: bool) ->
         groups=(row_groups, shares, 1),
         threads=32,
         template={"ROWS": rows_at_once, "TILE": tile, "COSINE": cosine},
+        sizes={"WIDTH": x.shape[1]},
     )
     if shares > 1:
         indices = mx.take_along_axis(indices, mx.argmin(distances, axis=1, keepdims=True), axis=1)
     return (indices.squeeze(1),)
 
 
-_OP = Op("nearest_code", _portable, _launch, batched=(0,), float32=True)
+_OP = Op("nearest_code", _portable, _launch, batched=(0,), float32=True, replay=True)

@@ -1,4 +1,4 @@
-"""The squared magnitude of complex numbers."""
+"""The magnitude of complex numbers, and its square."""
 
 import mlx.core as mx
 
@@ -8,33 +8,44 @@ from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.elementwise import THREADS, TILE, groups_for
 
 _KERNEL = Kernel("complex_norm_sq", inputs=("z",), outputs=("out",))
+_GRAD = Kernel("complex_norm_grad", inputs=("z", "sizes", "pull"), outputs=("dz",))
 
 
 def complex_norm_sq(z: ArrayLike) -> mx.array:
     """re² + im² of each element. Its gradient follows MLX's convention, 2·g·z."""
     z = as_float(z, "z", allow_complex=True)
-    return _OP(z)[0] if z.dtype == mx.complex64 else mx.square(z)
+    return _OP(z, root=False)[0] if z.dtype == mx.complex64 else mx.square(z)
 
 
-def _portable(z: mx.array) -> Arrays:
-    return (mx.square(z.real) + mx.square(z.imag),)
+def magnitude(z: mx.array) -> mx.array:
+    """`mx.abs` of a complex array, which `mx.compile` cannot build for CUDA."""
+    return _OP(z, root=True)[0]
 
 
-def _launch(target: Target, z: mx.array) -> Arrays:
+def _portable(z: mx.array, *, root: bool) -> Arrays:
+    return (mx.abs(z) if root else mx.square(z.real) + mx.square(z.imag),)
+
+
+def _run(kernel: Kernel, target: Target, z: mx.array, *more: mx.array, width: int, root: bool) -> mx.array:
+    """The kernel's `width` floats for each element."""
     pairs = mx.view(z.reshape(-1, z.shape[-1] if z.ndim else 1), mx.float32)
-    (out,) = _KERNEL(
+    return kernel(
         target,
-        [pairs],
-        [(z.shape, mx.float32)],
+        [pairs, *(x.reshape(-1) for x in more)],
+        [(z.shape if width == 1 else pairs.shape, mx.float32)],
         groups=groups_for(z.size),
         threads=THREADS,
-        template={"TILE": TILE},
-    )
-    return (out,)
+        template={"TILE": TILE, "ROOT": root},
+    )[0]
 
 
-def _backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
-    return (2 * cotangents[0] * operands[0],)
+def _launch(target: Target, z: mx.array, *, root: bool) -> Arrays:
+    return (_run(_KERNEL, target, z, width=1, root=root),)
 
 
-_OP = Op("complex_norm_sq", _portable, _launch, _backward)
+def _backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays, *, root: bool) -> Arrays:
+    dz = _run(_GRAD, target, *operands, *outputs, *cotangents, width=2, root=root)
+    return (dz.view(mx.complex64).reshape(operands[0].shape),)
+
+
+_OP = Op("complex_norm_sq", _portable, _launch, _backward, replay=True)

@@ -1,5 +1,6 @@
 """Rounding to a symmetric integer grid, with a straight-through gradient."""
 
+from functools import partial
 from math import prod
 from operator import index
 
@@ -9,10 +10,12 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.msl import Kernel, Target
-from mlxbridge.op import Arrays, Op
+from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.ops.elementwise import THREADS, TILE, groups_for
+from mlxbridge.ops.sums import long_sum
+from mlxbridge.ops.tables import cached
 
-_KERNEL = Kernel("fake_quantize", inputs=("x", "scale"), outputs=("out",))
+_KERNEL = Kernel("fake_quantize", inputs=("x", "scale", "pull"), outputs=("out", "shares"))
 _SMALLEST_SCALE = 1e-12
 
 
@@ -30,7 +33,7 @@ def fake_quantize(
             A scale given as an MLX array can be learned.
         bits: 2 to 24.
         axis: The channel axis. Without it the whole array shares one scale.
-        ste: The gradient passes everywhere ("identity"), or only where |x| ≤ q·s ("clipped").
+        ste: The gradient passes all finite x ("identity"), or only where |x| ≤ q·s ("clipped").
     """
     x = as_float(x, "x")
     if not 2 <= index(bits) <= 24:
@@ -47,16 +50,29 @@ def fake_quantize(
         return x
     # An automatic scale covers every value, and rounding in q·s must not clip the largest.
     clipped = ste == "clipped" and steps is not None
-    return _OP(channels, steps, bits=index(bits), clipped=clipped)[0].reshape(x.shape)
+    op = _LEARNT if isinstance(scale, mx.array) else _FIXED
+    return op(channels, steps, bits=index(bits), clipped=clipped)[0].reshape(x.shape)
 
 
 def _checked_scale(scale: ArrayLike, channels: int) -> mx.array:
+    steps = _one_scale(scale) if isinstance(scale, int | float) else _as_scales(scale)
+    if steps.size not in (1, channels):
+        raise ValueError(f"scale has {steps.size} values, but `axis` gives {channels} channel(s)")
+    return steps
+
+
+def _as_scales(scale: ArrayLike) -> mx.array:
     steps = as_float(scale, "scale").astype(mx.float32)
     if not isinstance(scale, mx.array) and not np.all((np.asarray(scale) > 0) & np.isfinite(scale)):
         raise ValueError("scale must be positive and finite")
-    if steps.size not in (1, channels):
-        raise ValueError(f"scale has {steps.size} values, but `axis` gives {channels} channel(s)")
     return steps.reshape(-1, 1)
+
+
+@cached
+def _one_scale(scale: float) -> mx.array:
+    # Part of a larger array, for the reason that `integers` gives.
+    mx.eval(steps := _as_scales([scale] * 4)[:1])
+    return steps
 
 
 def _top_level(bits: int) -> float:
@@ -87,17 +103,34 @@ def _ratio(x: mx.array, scale: mx.array) -> mx.array:
     return mx.stop_gradient(mx.clip(x / scale, -largest, largest))
 
 
-def _launch(target: Target, x: mx.array, scale: mx.array | None, *, bits: int, clipped: bool) -> Arrays:
+def _run(
+    target: Target, x: mx.array, scale: mx.array | None, pull: mx.array | None, bits: int, **flags: bool
+) -> list[mx.array]:
     scale = _covering_scale(x, bits) if scale is None else scale
-    (out,) = _KERNEL(
+    flags |= {"PER_CHANNEL": scale.size > 1, "GRADIENT": pull is not None}
+    return _KERNEL(
         target,
-        [x, scale],
-        [(x.shape, x.dtype)],
+        [x, scale, x if pull is None else pull],
+        [(x.shape, x.dtype), (x.shape if flags["LEARNT"] else (4,), mx.float32)],
         groups=groups_for(x.size),
         threads=THREADS,
-        template={"T": x.dtype, "TILE": TILE, "BITS": bits, "PER_CHANNEL": scale.size > 1},
+        template={"T": x.dtype, "TILE": TILE, "BITS": bits, **flags},
     )
-    return (out,)
 
 
-_OP = Op("fake_quantize", _portable, _launch, float32=True)
+def _launch(target: Target, x: mx.array, scale: mx.array | None, *, bits: int, clipped: bool) -> Arrays:
+    return (_run(target, x, scale, None, bits, CLIPPED=False, LEARNT=False)[0],)
+
+
+def _backward(
+    learnt: bool, target: Target, operands: Arrays, cotangents: Arrays, _: Arrays, *, bits: int, clipped: bool
+) -> Operands:
+    x, scale = operands
+    dx, shares = _run(target, x, scale, cotangents[0], bits, CLIPPED=clipped, LEARNT=learnt)
+    return dx, long_sum(long_sum(shares).reshape(-1, scale.size), 0)[:, None] if learnt else None
+
+
+_FIXED, _LEARNT = (
+    Op("fake_quantize", _portable, _launch, partial(_backward, learnt), float32=True, replay=True)
+    for learnt in (False, True)
+)

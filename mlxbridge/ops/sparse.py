@@ -1,6 +1,7 @@
 """A fixed sparse matrix applied to the last axis, such as a mel filter bank or an interpolation."""
 
 from collections.abc import Callable, Hashable
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -13,6 +14,8 @@ from mlxbridge.ops.tables import cached
 
 _KERNEL = Kernel("sparse_map", inputs=("x", "starts", "columns", "weights"), outputs=("out",))
 _THREADS = 128
+_MOST_ROWS = 8
+_TERMS_PER_SUM = 64
 
 
 class SparseMatrix(NamedTuple):
@@ -32,6 +35,29 @@ class SparseMatrix(NamedTuple):
         matrix = (matrix.T if self.transposed else matrix).tocsr().astype(np.float32)
         matrix.eliminate_zeros()
         return matrix
+
+
+def range_sums(x: mx.array, ranges: tuple[range, ...]) -> mx.array:
+    """The sum over each range of the last axis, as a tree of short sums."""
+    while True:
+        x = SparseMatrix(_partial_sums, (x.shape[-1], ranges)).apply(x)
+        if x.shape[-1] == len(ranges):
+            return x
+        ends = accumulate((ceil_div(len(terms), _TERMS_PER_SUM) for terms in ranges), initial=0)
+        ranges = tuple(starmap(range, pairwise(ends)))
+
+
+def _partial_sums(length: int, ranges: tuple[range, ...]) -> Any:
+    """The sums for a range take its terms in turn, so that neighbouring threads read neighbouring terms."""
+    from scipy.sparse import csr_array
+
+    rows, first = [], 0
+    for terms in ranges:
+        count = ceil_div(len(terms), _TERMS_PER_SUM)
+        rows.append(first + np.arange(len(terms)) % count)
+        first += count
+    columns = np.concatenate([np.arange(terms.start, terms.stop) for terms in ranges])
+    return csr_array((np.ones(columns.size), (np.concatenate(rows), columns)), shape=(first, length))
 
 
 @cached
@@ -63,7 +89,7 @@ def _portable(x: mx.array, *, matrix: SparseMatrix) -> Arrays:
 def _launch(target: Target, x: mx.array, *, matrix: SparseMatrix) -> Arrays:
     tables = _compressed(matrix)
     rows, outputs = x.shape[0], tables[0].size - 1
-    rows_at_once = 8 if rows >= 8 else 1
+    rows_at_once = _MOST_ROWS if rows >= _MOST_ROWS else 1
     (out,) = _KERNEL(
         target,
         [x, *tables],
@@ -81,4 +107,4 @@ def _backward(
     return _launch(target, cotangents[0], matrix=matrix._replace(transposed=not matrix.transposed))
 
 
-_OP = Op("sparse_map", _portable, _launch, _backward, batched=(0,))
+_OP = Op("sparse_map", _portable, _launch, _backward, batched=(0,), replay=True)

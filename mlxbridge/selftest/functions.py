@@ -47,6 +47,7 @@ def cases() -> list[Case]:
         recurrence("causal_conv1d", channels, normal(40, 4), normal(40), activation="silu"),
         like_scipy("sosfilt", lambda f, x: f(sos, x), sound[0]),
         like_scipy("resample_poly", lambda f, x: f(x, 160, 441, axis=-1), sound),
+        like_scipy("fftconvolve", lambda f, x, h: f(x, h), clip, normal(1, 2500)),
         like_scipy("welch", lambda f, x: f(x)[1], sound),
         like_scipy("csd", lambda f, x, y: f(x, y)[1], clip, clip[::-1]),
         like_scipy("stft", lambda f, x: f(x, nperseg=400)[2], clip),

@@ -147,8 +147,11 @@ def _backward(
 ) -> Operands:
     dy, dlast = cotangents
     dx, dstate = _launch(target, dy, dlast[:, ::-1], None, stage=stage.adjoint, reverse=not reverse)
-    dlevels = None if operands[2] is None else mx.stack([-long_sum(dx), long_sum(dy)], axis=1)
-    return dx, dstate[:, ::-1], dlevels
+    return dx, dstate[:, ::-1], None if operands[2] is None else level_gradients(dx, dy)
+
+
+def level_gradients(dx: mx.array, dy: mx.array) -> mx.array:
+    return mx.stack([-long_sum(dx), long_sum(dy)], axis=1)
 
 
 _CASCADE = Op("iir", _portable, _launch, _backward, batched=(0, 1, 2), float32=True, replay=True)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from itertools import product
 from math import prod
 
@@ -10,14 +10,15 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
-from mlxbridge.signal.coefficients import Values, unrounded
+from mlxbridge.signal import partitioned
+from mlxbridge.signal.coefficients import Values, holds_complex, unrounded
 from mlxbridge.signal.fft_convolution import by_fft
 from mlxbridge.signal.polyphase import Rate, polyphase
-from mlxbridge.signal.rows import kept_in_float32, narrowed, to_rows, widened
+from mlxbridge.signal.rows import by_parts, kept_in_float32, narrowed, to_rows, widened
 
 Shape = tuple[int, ...]
 
-# A direct sum beats the FFT up to about this many taps, counting each pass over the signal as some more.
+# A direct sum beats MLX's FFT up to about this many taps, counting each pass over the signal as some more.
 _DIRECT_TAPS, _TAPS_PER_PASS = 768, 64
 
 
@@ -114,15 +115,39 @@ def _convolve(
     # Like a Python number, a NumPy filter leaves the precision to the signal.
     dtype = mx.float32 if isinstance(second, mx.array) and second.dtype != signal.dtype else signal.dtype
     shared = all(axis in axes or size == 1 for axis, size in enumerate(taps.shape))
+    longest = max(range(taps.ndim), key=taps.shape.__getitem__, default=0)
+    one_filter = longest in axes and taps.size == taps.shape[longest] and not holds_complex(taps)
     if not axes:
-        y = (widened(signal) * as_float(taps, "in2", allow_complex=True))[kept]
-    elif direct or (shared and taps.size + _TAPS_PER_PASS * taps.size // max(taps.shape) <= _DIRECT_TAPS):
-        y = _by_sums(widened(signal), taps, kept)
+        return narrowed((widened(signal) * as_float(taps, "in2", allow_complex=True))[kept], dtype)
+    if not direct and one_filter and taps.size in partitioned.TAPS:
+        y = _by_partitions(widened(signal), taps.reshape(-1), longest, kept, in_blocks)
+    elif direct or (shared and _is_short(taps)):
+        return narrowed(_by_sums(widened(signal), taps, kept), dtype)
     else:
         y = by_fft(widened(signal), taps, axes, in_blocks)[kept]
-        if _holds_integers(first) and _holds_integers(second):
-            y = y.round()
-    return narrowed(y, dtype)
+    return narrowed(y.round() if _holds_integers(first) and _holds_integers(second) else y, dtype)
+
+
+def _is_short(taps: Values) -> bool:
+    return taps.size + _TAPS_PER_PASS * taps.size // max(taps.shape) <= _DIRECT_TAPS
+
+
+def _by_partitions(
+    x: mx.array, taps: Values, axis: int, kept: tuple[slice, ...], in_blocks: bool
+) -> mx.array:
+    rows, restore = to_rows(x, axis)
+    start, size = kept[axis].start, kept[axis].stop - kept[axis].start
+    y = by_parts(lambda part: partitioned.convolve(part, taps, start, size, _PLAIN[in_blocks]), rows)
+    return restore(y)[(*kept[:axis], slice(None), *kept[axis + 1 :])]
+
+
+def _one_filter(rows: mx.array, taps: Values, start: int, size: int, in_blocks: bool) -> mx.array:
+    if _is_short(taps):
+        return polyphase(rows, taps, Rate(1, 1, start, size))
+    return by_fft(rows, taps[None], (1,), in_blocks)[:, start : start + size]
+
+
+_PLAIN = {in_blocks: partial(_one_filter, in_blocks=in_blocks) for in_blocks in (False, True)}
 
 
 def _holds_integers(x: Values) -> bool:

@@ -9,6 +9,7 @@ from mlxbridge.ops.norm import complex_norm_sq
 from mlxbridge.ops.sums import long_sum
 
 _KERNEL = Kernel("cross_sums", inputs=("x", "y"), outputs=("out",))
+_GRAD = Kernel("cross_sums_grad", inputs=("x", "y", "pull"), outputs=("dx", "dy"))
 _BINS_PER_GROUP = 64
 _FRAMES_PER_GROUP = 64
 
@@ -27,18 +28,30 @@ def _portable(x: mx.array, y: mx.array) -> Arrays:
     return (mx.stack([long_sum(part, axis=1) for part in parts], axis=1),)
 
 
-def _launch(target: Target, x: mx.array, y: mx.array) -> Arrays:
+def _run(
+    kernel: Kernel, target: Target, x: mx.array, y: mx.array, *more: mx.array, shapes: list[tuple[int, ...]]
+) -> list[mx.array]:
     rows, count, bins = x.shape
-    shares = ceil_div(count, _FRAMES_PER_GROUP)
-    (out,) = _KERNEL(
+    return kernel(
         target,
-        [mx.view(x, mx.float32), mx.view(y, mx.float32)],
-        [((rows, shares, 4, bins), mx.float32)],
-        groups=(ceil_div(bins, _BINS_PER_GROUP), shares, rows),
+        [mx.view(x, mx.float32), mx.view(y, mx.float32), *more],
+        [(shape, mx.float32) for shape in shapes],
+        groups=(ceil_div(bins, _BINS_PER_GROUP), ceil_div(count, _FRAMES_PER_GROUP), rows),
         threads=_BINS_PER_GROUP,
         template={"TILE": _BINS_PER_GROUP, "SHARE": _FRAMES_PER_GROUP},
     )
-    return (long_sum(out, axis=1),)
 
 
-_OP = Op("cross_sums", _portable, _launch, batched=(0, 1), replay=True)
+def _launch(target: Target, x: mx.array, y: mx.array) -> Arrays:
+    rows, count, bins = x.shape
+    (shares,) = _run(_KERNEL, target, x, y, shapes=[(rows, ceil_div(count, _FRAMES_PER_GROUP), 4, bins)])
+    return (long_sum(shares, axis=1),)
+
+
+def _backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
+    rows, count, bins = operands[0].shape
+    gradients = _run(_GRAD, target, *operands, *cotangents, shapes=[(rows, count, 2 * bins)] * 2)
+    return tuple(pairs.view(mx.complex64) for pairs in gradients)
+
+
+_OP = Op("cross_sums", _portable, _launch, _backward, batched=(0, 1), replay=True)

@@ -13,7 +13,8 @@ from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, library
 from mlxbridge.signal.extension import excerpt
 from mlxbridge.signal.frames import launch_overlap_add
 from mlxbridge.signal.half_spectrum import aligned
-from mlxbridge.signal.rows import by_parts
+from mlxbridge.signal.reweigh import reweigh
+from mlxbridge.signal.rows import by_parts, to_rows
 
 Axes = tuple[int, ...]
 
@@ -83,13 +84,20 @@ def _whole(a: Values, b: Values, axes: Axes) -> mx.array:
     # MLX's derivatives of an inverse real transform are wrong for odd sizes.
     sizes = tuple(2 * next_fast_len((a.shape[axis] + b.shape[axis]) // 2, real=True) for axis in axes)
     real = not (holds_complex(a) or holds_complex(b))
-    first, second = (
-        _spectrum(x, sizes, axes, real)
-        if isinstance(x, mx.array)
-        else _fixed(Frozen.of(x), sizes, axes, real)
-        for x in (a, b)
-    )
-    return (mx.fft.irfftn if real else mx.fft.ifftn)(first * second, sizes, axes)
+
+    def spectrum(x: Values) -> mx.array:
+        return (
+            _spectrum(x, sizes, axes, real)
+            if isinstance(x, mx.array)
+            else _fixed(Frozen.of(x), sizes, axes, real)
+        )
+
+    if real and len(axes) == 1 and b.size == b.shape[axes[0]]:
+        rows, restore = to_rows(_as_mlx(a), axes[0])
+        return restore(
+            reweigh(rows, spectrum(b).flatten(), sizes[0], sizes[0], fixed=not isinstance(b, mx.array))
+        )
+    return (mx.fft.irfftn if real else mx.fft.ifftn)(spectrum(a) * spectrum(b), sizes, axes)
 
 
 def _spectrum(x: mx.array, sizes: Axes, axes: Axes, real: bool) -> mx.array:

@@ -8,12 +8,18 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.msl import Kernel, Target
+from mlxbridge.op import Arrays, Op
+from mlxbridge.ops.elementwise import THREADS, TILE, groups_for
 from mlxbridge.ops.precision import in_float32
 from mlxbridge.ops.tables import cached
-from mlxbridge.signal.half_spectrum import analytic_signal, inverse_rfft, rfft
-from mlxbridge.signal.rows import to_rows
+from mlxbridge.signal.extension import excerpt
+from mlxbridge.signal.reweigh import reweigh
+from mlxbridge.signal.rows import to_rows, widened
 from mlxbridge.signal.segments import evenly_spaced
 from mlxbridge.signal.windows import WindowLike, hashable, named_window
+
+_INTERLEAVE = Kernel("interleave", inputs=("re", "im"), outputs=("out",))
 
 
 def hilbert(x: ArrayLike, N: int | None = None, axis: int = -1) -> mx.array:
@@ -27,9 +33,37 @@ def hilbert(x: ArrayLike, N: int | None = None, axis: int = -1) -> mx.array:
         raise ValueError("N must be positive.")
 
     def analytic(x: mx.array) -> mx.array:
-        return analytic_signal(rfft(x, size), size)
+        return _COMPLEX(widened(excerpt(x, 0, size)), reweigh(x, _quarter_turn(size), size, size))[0]
 
     return restore(in_float32("hilbert", analytic, rows))
+
+
+@cached
+def _quarter_turn(size: int) -> mx.array:
+    """The Hilbert transform's gains. It drops zero frequency, and an even size's Nyquist frequency."""
+    return mx.array(np.append([0], np.full((size - 1) // 2, -1j)).astype(np.complex64))
+
+
+def _interleave(target: Target, re: mx.array, im: mx.array) -> Arrays:
+    (out,) = _INTERLEAVE(
+        target,
+        [re, im],
+        [((len(re), 2 * re.shape[1]), mx.float32)],
+        groups=groups_for(re.size),
+        threads=THREADS,
+        template={"TILE": TILE},
+    )
+    return (out.view(mx.complex64),)
+
+
+_COMPLEX = Op(
+    "interleave",
+    lambda re, im: (re + 1j * im,),
+    _interleave,
+    lambda _, operands, cotangents, outputs: (cotangents[0].real, cotangents[0].imag),
+    batched=(0, 1),
+    replay=True,
+)
 
 
 def resample(
@@ -51,7 +85,7 @@ def resample(
 
     def resampled(x: mx.array) -> mx.array:
         if domain == "time" and x.dtype != mx.complex64:
-            return _resample_real(x.astype(mx.float32), num, weights).astype(x.dtype)
+            return _resample_real(x, num, weights).astype(x.dtype)
         spectrum = mx.fft.fft(x) if domain == "time" else x.astype(mx.complex64)
         return mx.fft.ifft(
             _resized(spectrum if weights is None else spectrum * weights, num) * (num / length)
@@ -62,11 +96,11 @@ def resample(
 
 
 def _resample_real(x: mx.array, num: int, weights: mx.array | None) -> mx.array:
-    spectrum = rfft(x)
+    gains = _real_gains(x.shape[1], num)
     if weights is not None:
         mirrored = mx.concatenate([weights[:1], weights[:0:-1]])
-        spectrum = spectrum * ((weights + mirrored)[: spectrum.shape[1]] / 2)
-    return inverse_rfft(spectrum, num, _real_gains(x.shape[1], num))
+        gains = gains * ((weights + mirrored)[: gains.size] / 2)
+    return reweigh(x, gains, x.shape[1], num, fixed=weights is None)
 
 
 @cached

@@ -32,6 +32,11 @@ def unwindow(frames: mx.array, window: mx.array, gain: mx.array, hop: int, trimm
     return _UNWINDOW(frames, window, gain.reshape(1), hop=hop, trimmed=trimmed)[0]
 
 
+def normaliser(gain: mx.array, energy: mx.array) -> mx.array:
+    """What `unwindow` multiplies a sample by, given the summed squares of the windows over it."""
+    return gain / mx.where(energy > LEAST_ENERGY, energy, 1)
+
+
 def _frame_portable(x: mx.array, *, length: int, hop: int) -> Arrays:
     """Built from slices: `mx.as_strided` cannot be mapped, and its gradient's indices wrap at 2^31."""
     count, span = frame_count(x.shape[1], length, hop), ceil_div(length, hop)
@@ -93,7 +98,7 @@ def _unwindow_portable(
     length = window.size
     sums = _overlap_add_portable(frames[:, :, :length] * window, hop)
     energy = _overlap_add_portable(mx.broadcast_to(mx.square(window), (1, frames.shape[1], length)), hop)
-    x = sums * (gain / mx.where(energy > LEAST_ENERGY, energy, 1))
+    x = sums * normaliser(gain, energy)
     margin = length // 2 if trimmed else 0
     return (x[:, margin : x.shape[1] - margin],)
 

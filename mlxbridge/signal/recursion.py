@@ -1,13 +1,17 @@
 """Applies a recursive filter to rows, whatever kind of array holds its coefficients, signal and state."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import as_float
 from mlxbridge.msl import CannotLaunch, Target
-from mlxbridge.op import Arrays, Op, tracer
+from mlxbridge.op import Arrays, Op, Operands, tracer
+from mlxbridge.ops.sums import long_sum
 from mlxbridge.ops.tables import cached
 from mlxbridge.signal.blocked import blocks_of, run_blocks
+from mlxbridge.signal.cascade import level_gradients
 from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, known, library
 from mlxbridge.signal.design import Design, design
 from mlxbridge.signal.rows import matmul
@@ -36,7 +40,8 @@ def _dispatch(factors: Values, x: mx.array, zi: Values, levels: mx.array | None,
     if isinstance(factors, np.ndarray):
         return _run_fixed(factors, x, zi, levels, reverse, float64_state=tracer.get() is None)
     zi = None if zi is None else as_float(zi, "zi", allow_complex=True).astype(x.dtype)
-    op = _TRACED if known(factors) is None else _ADAPTIVE
+    real_from_rest = zi is None and not holds_complex(x)
+    op = _TRACED if known(factors) is None else _FROM_REST if real_from_rest else _ADAPTIVE
     return op(x, zi, levels, factors, reverse=reverse)
 
 
@@ -137,12 +142,51 @@ def _adaptive_launch(
     *,
     reverse: bool,
 ) -> Arrays:
+    return _run_fixed(_on_host(factors), x, zi, levels, reverse, float64_state=False)
+
+
+def _on_host(factors: mx.array) -> np.ndarray:
     values = known(factors)
     if values is None:
         raise CannotLaunch("the kernel's tables are formed on the host, from coefficients that have values")
-    return _run_fixed(values, x, zi, levels, reverse, float64_state=False)
+    return values
+
+
+def _adaptive_backward(
+    target: Target, operands: Operands, cotangents: Arrays, outputs: Arrays, *, reverse: bool
+) -> Operands:
+    """From rest, filters commute: a coefficient's gradient is a correlation with another filter's output."""
+    (x, _, levels, factors), (pull,), (y,) = operands, cotangents, outputs
+    assert x is not None and factors is not None
+    values = _on_host(factors)
+    if levels is not None:
+        x, y = x - levels[:, :1], y - levels[:, 1:]
+
+    def pulled_through(filters: np.ndarray) -> mx.array:
+        return _run_fixed(filters, pull, None, None, not reverse, float64_state=False)[0]
+
+    def correlation(pulled: mx.array, signal: mx.array) -> mx.array:
+        later, earlier = (signal, pulled) if reverse else (pulled, signal)
+        lags = (later[:, k:] * earlier[:, : max(x.shape[1] - k, 0)] for k in range(values.shape[2]))
+        return mx.stack([long_sum(products.flatten()) for products in lags])
+
+    dfactors = []
+    for i in range(len(values)):
+        without_zeros = values.copy()
+        without_zeros[i, 0] = np.eye(1, values.shape[2])
+        through_poles = pulled_through(without_zeros[i : i + 1])
+        through_rest = pulled_through(without_zeros) if len(values) > 1 else through_poles
+        dfactors += [correlation(through_rest, x), -correlation(through_poles, y)]
+    dx = pulled_through(values)
+    return (
+        dx,
+        None,
+        None if levels is None else level_gradients(dx, pull),
+        mx.stack(dfactors).reshape(values.shape),
+    )
 
 
 # Coefficients without values cannot reach the kernel, so MLX may differentiate the portable form directly.
 _TRACED = Op("iir_adaptive", _adaptive_portable, float32=True)
 _ADAPTIVE = Op("iir_adaptive", _adaptive_portable, _adaptive_launch, batched=(0, 1, 2), float32=True)
+_FROM_REST = replace(_ADAPTIVE, backward=_adaptive_backward)

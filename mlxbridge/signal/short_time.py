@@ -7,10 +7,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float, has_values
+from mlxbridge.ops.norm import magnitude
 from mlxbridge.ops.precision import in_float32
 from mlxbridge.signal.extension import PADTYPES, extend
 from mlxbridge.signal.frames import LEAST_ENERGY, unwindow
-from mlxbridge.signal.half_spectrum import inverse_rfft
 from mlxbridge.signal.rows import by_parts, check_axis, is_complex, to_rows, widened
 from mlxbridge.signal.segments import (
     Detrend,
@@ -26,6 +26,7 @@ from mlxbridge.signal.segments import (
     warn,
 )
 from mlxbridge.signal.spectra import Output, Transform
+from mlxbridge.signal.synthesis import synthesise
 from mlxbridge.signal.windows import Window, WindowLike
 
 Spectrogram = tuple[mx.array, mx.array, mx.array]
@@ -104,7 +105,7 @@ def spectrogram(
             is_real = (2 * np.arange(z.shape[-1]) % transform.nfft == 0) & (rows.dtype != mx.complex64)
             angles = mx.arctan2(mx.where(mx.array(is_real), 0.0, z.imag + 0.0), z.real)
             return _unwrapped(angles) if mode == "phase" else angles
-        return mx.abs(z) if mode == "magnitude" else z
+        return magnitude(z) if mode == "magnitude" else z
 
     return _over_time(spectra, x, axis, transform, fs, taper.length / 2)
 
@@ -143,7 +144,9 @@ def istft(
     gain = taper.norm(scaling, fs)
 
     def signal(spectra: mx.array) -> mx.array:
-        frames = inverse_rfft(spectra, size) if input_onesided else mx.fft.ifft(spectra, n=size)
+        if input_onesided:
+            return synthesise(spectra, taper.scaled(), gain, size, hop, bool(boundary), taper.is_fixed)
+        frames = mx.fft.ifft(spectra, n=size)
         return by_parts(lambda part: unwindow(part, taper.scaled(), gain, hop, bool(boundary)), frames)
 
     rows = in_float32("istft", signal, z.reshape(prod(batch), count, bins).astype(mx.complex64))

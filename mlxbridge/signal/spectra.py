@@ -15,7 +15,7 @@ from mlxbridge.signal import tile_fft
 from mlxbridge.signal.extension import extend
 from mlxbridge.signal.frames import frame, frame_count, launch_overlap_add
 from mlxbridge.signal.half_spectrum import inverse_rfft, mirror_counts, rfft
-from mlxbridge.signal.trend import remove_trend
+from mlxbridge.signal.taper import remove_trend
 
 Output = Literal["complex", "power", "summed power"]
 
@@ -67,11 +67,11 @@ class Transform(NamedTuple):
 
 def _portable(x: mx.array, window: mx.array, *, transform: Transform, output: Output) -> Arrays:
     frames = frame(extend(x, *transform.zeros(window), "constant"), window.size, transform.hop)
-    frames = transform.trend(frames) if callable(transform.trend) else remove_trend(frames, transform.trend)
-    # Only frames that lie end to end can lend their product a buffer that starts anywhere.
-    end_to_end = transform.one_sided and (transform.hop == window.size or frames.shape[1] == 1)
-    forward = rfft if end_to_end else mx.fft.rfft if transform.one_sided else mx.fft.fft
-    spectra = forward(frames * window, transform.nfft)
+    frames, terms = (transform.trend(frames), 0) if callable(transform.trend) else (frames, transform.trend)
+    if transform.one_sided:
+        spectra = rfft(frames, transform.nfft, terms, window, transform.fixed_window)
+    else:
+        spectra = mx.fft.fft(remove_trend(frames, terms) * window, transform.nfft)
     if output == "complex":
         return (spectra,)
     power = complex_norm_sq(spectra)
@@ -119,9 +119,11 @@ def _backward(
 ) -> tuple[mx.array, None]:
     """Each step's transpose, in reverse order."""
     (x, window), (pull,), nfft = operands, cotangents, transform.nfft
-    weights = nfft / mirror_counts(nfft)
+    weights = mirror_counts(nfft, nfft, -1)
     if output != "complex":
-        weights = transform.fold(2 * weights) * (pull if output == "power" else pull[:, None])
+        weights = mirror_counts(nfft, 2 * nfft, transform.folded - 1) * (
+            pull if output == "power" else pull[:, None]
+        )
         (pull,) = _launch(target, x, window, transform=transform, output="complex")
     frames = inverse_rfft(pull * weights, nfft)
     if transform.trend:

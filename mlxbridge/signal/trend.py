@@ -7,9 +7,8 @@ import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.ops.precision import in_float32
-from mlxbridge.ops.sums import long_sum
-from mlxbridge.ops.tables import cached
-from mlxbridge.signal.rows import to_rows, widened
+from mlxbridge.signal.rows import to_rows
+from mlxbridge.signal.taper import remove_trend
 
 _TERMS = {"constant": 1, "c": 1, "linear": 2, "l": 2}
 
@@ -23,11 +22,12 @@ def detrend(
     """
     terms = trend_terms(type)
     rows, restore = to_rows(as_float(data, "data", allow_complex=True), axis)
-    edges = _edges(bp if terms == 2 else 0, rows.shape[1])
+    whole = terms == 1 or (isinstance(bp, int) and bp == 0)
+    edges = [0, rows.shape[1]] if whole else _edges(bp, rows.shape[1])
 
     def piecewise(x: mx.array) -> mx.array:
         pieces = [remove_trend(x[:, start:end], terms) for start, end in pairwise(edges)]
-        return mx.concatenate(pieces, axis=1).astype(x.dtype)
+        return (mx.concatenate(pieces, axis=1) if len(pieces) > 1 else pieces[0]).astype(x.dtype)
 
     return restore(in_float32("detrend", piecewise, rows) if rows.size else rows)
 
@@ -37,25 +37,6 @@ def trend_terms(kind: object) -> int:
     if not isinstance(kind, str) or kind not in _TERMS:
         raise ValueError(f"Trend type must be 'linear' or 'constant', got {kind!r}.")
     return _TERMS[kind]
-
-
-def remove_trend(x: mx.array, terms: int) -> mx.array:
-    """x, at least float32, less its least-squares polynomial of up to two terms along the last axis."""
-    x, length = widened(x), x.shape[-1]
-    if terms > 0:
-        # A float32 mean is too coarse to cancel a large offset; a sample cancels it exactly.
-        x = x - mx.stop_gradient(x[..., :1])
-        x = x - long_sum(x)[..., None] / length
-    if terms > 1 and length > 1:
-        ramp = _unit_ramp(length)
-        x = x - long_sum(x * ramp)[..., None] * ramp
-    return x
-
-
-@cached
-def _unit_ramp(length: int) -> mx.array:
-    ramp = np.arange(length) - (length - 1) / 2
-    return mx.array(ramp / np.linalg.norm(ramp), mx.float32)
 
 
 def _edges(breakpoints: ArrayLike, length: int) -> list[int]:

@@ -7,8 +7,10 @@ import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.msl import Kernel, Target
-from mlxbridge.op import Op
+from mlxbridge.op import Arrays, Op
+from mlxbridge.ops.sums import long_sum
 from mlxbridge.ssm.arguments import Shape, rates, require_groups, require_shape
+from mlxbridge.ssm.geometry import THREADS, Output
 
 Limits = tuple[float, float]
 
@@ -16,6 +18,9 @@ _KERNEL = Kernel(
     "ssm_step",
     inputs=("x", "a", "b", "c", "dt", "state", "d", "dt_bias", "limits"),
     outputs=("y", "state_out"),
+)
+_GRAD = Kernel(
+    "ssm_step_grad", inputs=(*_KERNEL.inputs, "dy", "dlast"), outputs=("dx", "dstate", "dmixers", "drates")
 )
 
 
@@ -89,37 +94,49 @@ def _limits_array(limits: Limits) -> mx.array:
     return mx.array(limits, mx.float32)
 
 
-def _launch(
+def _run(
+    kernel: Kernel,
     target: Target,
-    x: mx.array,
-    a: mx.array,
-    b: mx.array,
-    c: mx.array,
-    dt: mx.array,
-    state: mx.array,
-    d: mx.array | None = None,
-    dt_bias: mx.array | None = None,
-    limits: Limits | None = None,
-) -> tuple[mx.array, mx.array]:
-    shape, dtype = x.shape, x.dtype
-    width = shape[-1]
-    on_cpu, on_gpu = (1, 32) if limits else (256, 32 if width <= 32 else 64)
-    tile = on_cpu if target == "cpu" else on_gpu
-    extras = (
-        (d, dt_bias, _limits_array(limits)) if limits and d is not None and dt_bias is not None else (a, a, a)
-    )
-    y, state = _KERNEL(
+    operands: Arrays,
+    cotangents: Arrays,
+    more_outputs: list[Output],
+    limits: Limits | None,
+    tile: int,
+    threads: int,
+) -> Arrays:
+    """Launch a group for each `tile` channels of each head, or with a tile of 0 for each head."""
+    x, a, b, _, dt, state = operands[:6]
+    outputs = kernel(
         target,
-        (x, a, b, c, dt, state, *extras),
-        ((shape, dtype), (state.shape, mx.float32)),
-        groups=(dt.size * ceil_div(width, tile), 1, 1),
-        threads=256,
-        template={"T": dtype, "TILE": tile, "MLX_LM": limits is not None, "GROUPED": b.ndim == len(shape)},
-        sizes={"N": b.shape[-1], "P": width},
+        (*operands, *((_limits_array(limits),) if limits else (a, a, a)), *cotangents),
+        ((x.shape, x.dtype), (state.shape, mx.float32), *more_outputs),
+        groups=(dt.size * (ceil_div(x.shape[-1], tile) if tile else 1), 1, 1),
+        threads=threads,
+        template={"T": x.dtype, "TILE": tile, "MLX_LM": limits is not None, "GROUPED": b.ndim == x.ndim},
+        sizes={"N": b.shape[-1], "P": x.shape[-1]},
     )
-    return y, state
+    return tuple(outputs)
+
+
+def _launch(target: Target, *operands: mx.array, limits: Limits | None = None) -> Arrays:
+    on_cpu, on_gpu = (1, 32) if limits else (256, 32 if operands[0].shape[-1] <= 32 else 64)
+    return _run(_KERNEL, target, operands, (), [], limits, on_cpu if target == "cpu" else on_gpu, 256)
+
+
+def _backward(
+    target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays, limits: Limits | None = None
+) -> Arrays:
+    _, a, b, _, dt, *_ = operands
+    size, groups = b.shape[-1], b.size // b.shape[-1]
+    shares = [
+        ((2, groups, dt.size // groups, size), mx.float32),
+        ((3, dt.size // a.size, a.size), mx.float32),
+    ]
+    dx, dstate, dmixers, drates = _run(_GRAD, target, operands, cotangents, shares, limits, 0, THREADS)
+    (db, dc), (dbias, da, dd) = dmixers.sum(2).reshape(2, *b.shape), long_sum(drates, axis=1)
+    return dx, da, db, dc, drates[0].reshape(dt.shape), dstate, dd, dbias
 
 
 # STEP(x, a, b, c, dt, state), or in mlx-lm's conventions (see the kernel)
 # STEP(x, A_log, b, c, dt, state, d, dt_bias, limits=(low, high)).
-STEP = Op("ssm_step", _portable, _launch, batched=(0, 2, 3, 4, 5), float32=True, replay=True)
+STEP = Op("ssm_step", _portable, _launch, _backward, batched=(0, 2, 3, 4, 5), float32=True, replay=True)

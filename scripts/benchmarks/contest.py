@@ -16,8 +16,8 @@ LIMIT = 2e-5
 SLOPE_LIMIT = 1e-3
 # Peers round their coefficients to float32, and may multiply in TF32.
 PEER_LIMIT = 2e-2
-# A peer whose one call is this much slower than the best is not timed again.
-_HOPELESS = 3
+# A peer whose one call is this many times slower than the best, or this slow, is not timed again.
+_HOPELESS, _SLOW_MS = 3, 300
 _SECONDS = 0.1
 
 
@@ -144,6 +144,5 @@ class Contest:
             print(f"{self.workload.name}: {name} is left out: {str(error)[:120]}", file=sys.stderr)
             return
         once = time_once(call)
-        times[name] = (
-            once if once > _HOPELESS * min(times.values(), default=once) else measure(call, _SECONDS)
-        )
+        worth_repeating = once < min(_HOPELESS * min(times.values(), default=once), _SLOW_MS)
+        times[name] = measure(call, _SECONDS) if worth_repeating else once

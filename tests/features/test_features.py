@@ -6,7 +6,7 @@ import pytest
 import scipy.signal
 from hypothesis import given
 from hypothesis import strategies as st
-from parity import Case, assert_close, parity, wide
+from parity import Case, assert_close, on_path, parity, wide
 
 import mlxbridge
 from mlxbridge import features
@@ -39,8 +39,9 @@ CASES = [
     defined("short window", "spectrogram", X, 50, 17, power=1, center=True, win_length=31),
     defined("reflected", "spectrogram", X, 51, 60, center=True, pad_mode="reflect"),
     defined("mel", "mel_spectrogram", X, 16000, 400, 160, 80, ops=["frame_spectra", "sparse_map"]),
-    defined("band_power", "band_power", X, 170, BANDS),
-    defined("envelope", "envelope", X[:, :99].T, axis=0),
+    defined("band_power", "band_power", X, 170, BANDS, ops=["rfft", "sparse_map"]),
+    defined("wide bands", "band_power", RNG.standard_normal(9001), 170, BANDS, ops=["sparse_map"]),
+    defined("envelope", "envelope", X[:, :99].T, axis=0, ops=["complex_norm_sq"]),
     Case(
         "logarithm, given window",
         lambda x, w: features.spectrogram(x, 9, 40, w, power=0.5, log=True),
@@ -107,6 +108,20 @@ def test_vmap_and_compile():
     expected = reference.spectrogram(wide(x), 400, 160, center=True) @ hugging_face_filters(16000, 400, 80)
     assert_close(mx.vmap(mel)(x), expected, 1e-5)
     assert_close(mx.compile(mel)(x), expected, 1e-5)
+
+
+@pytest.mark.parametrize("path", ["cpu", "cuda", "metal"])
+@pytest.mark.parametrize("scale", [1e-28, 1, 1e28])
+def test_compiled_magnitudes_whose_squares_are_out_of_range(scale, path):
+    x = mx.array(X[:, :200] * scale, mx.float32)
+    for name, options in (("envelope", {}), ("spectrogram", {"n_fft": 64, "hop_length": 9, "power": 1})):
+        ours, expected = (
+            partial(getattr(features, name), **options),
+            getattr(reference, name)(wide(x), **options),
+        )
+        with on_path(path):
+            assert_close(ours(x), expected, 1e-5)
+            assert_close(mx.compile(ours)(x), expected, 1e-5)
 
 
 def test_an_empty_batch():

@@ -30,6 +30,7 @@ def case(batch, n, stage, dtype=mx.float32):
         case((), 2, 0),
         case((1,), 14, 0),
         case((7,), 16, 3),
+        case((37,), 12, 1),
         case((2, 3), 2100, 1),
         case((5,), 4096 * 3, 11),
         case((3,), 24, 2, mx.float16),

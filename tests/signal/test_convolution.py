@@ -2,14 +2,15 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import scipy.signal as scipy
-from against_scipy import both, complex_noise, noise
+from against_scipy import KERNELS, both, complex_noise, noise
 from hypothesis import given
 from hypothesis import strategies as st
-from parity import PATHS, assert_close, parity, wide
+from parity import PATHS, assert_close, on_path, parity, wide
 
 from mlxbridge import signal
 
 DIRECT = {"ops": ["polyphase"]}
+PARTITIONED = {"ops": ["convolve_blocks"]}
 FFT = {"paths": ("portable", "coreml")}
 BLOCKS = {"ops": ["join_blocks"], "paths": [path for path in PATHS if path != "cpu"]}
 
@@ -32,6 +33,38 @@ CASES = [
     ),
     both(
         "a filter per row", lambda s, a, b: s.fftconvolve(a, b, axes=1), noise((2, 50)), noise((2, 14)), **FFT
+    ),
+    both(
+        "one long filter",
+        lambda s, a, b: s.fftconvolve(a, b, "same", 0),
+        *(noise((2100, 3)), noise((801, 1))),
+        **PARTITIONED,
+    ),
+    both(
+        "a fixed filter", lambda s, a: s.oaconvolve(a, noise(200), "valid"), complex_noise(300), **PARTITIONED
+    ),
+    both(
+        "two whole partitions",
+        lambda s, a: s.fftconvolve(a, noise((1, 4097))),
+        noise((5, 1000)),
+        **PARTITIONED,
+    ),
+    both(
+        "three partitions", lambda s, a, b: s.correlate(a, b, "same"), noise(9000), noise(4098), **PARTITIONED
+    ),
+    both(
+        "two long signals",
+        lambda s, a, b: s.fftconvolve(a, b),
+        *(noise(17_000), noise(16_500)),
+        ops=["reweigh"],
+        paths=KERNELS,
+    ),
+    both(
+        "a long fixed signal",
+        lambda s, a: s.fftconvolve(a, noise(16_500)),
+        noise(17_000),
+        ops=["reweigh"],
+        paths=KERNELS,
     ),
     both("image by FFT", lambda s, a, b: s.convolve(a, b, "valid"), noise((30, 31)), noise((20, 21)), **FFT),
     both(
@@ -77,7 +110,26 @@ def test_any_shapes(sizes, swap, mode, name):
 def test_a_nan_stays_in_its_block():
     x, taps = noise(60_000), noise(1000)
     x[30_000] = np.nan
-    assert_close(signal.oaconvolve(x, taps), scipy.oaconvolve(x, taps), 2e-5)
+    with on_path("portable"):
+        assert_close(signal.oaconvolve(x, taps), scipy.oaconvolve(x, taps), 2e-5)
+
+
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_on_the_kernel_a_fault_reaches_only_the_outputs_that_depend_on_it(fault, target):
+    x, taps = noise(5000), noise(300)
+    x[3000] = fault
+    assert_close(signal.oaconvolve(x, taps), np.convolve(x, taps), 2e-5)
+
+
+@given(
+    lengths=st.tuples(st.integers(160, 7000), st.integers(160, 7000)),
+    rows=st.integers(1, 9),
+    mode=st.sampled_from(["full", "same", "valid"]),
+    swap=st.booleans(),
+)
+def test_any_long_filter(lengths, rows, mode, swap):
+    a, b = (noise((rows, lengths[0])), noise((1, lengths[1])))[:: -1 if swap else 1]
+    assert_close(signal.fftconvolve(a, b, mode, 1), scipy.fftconvolve(a, b, mode, 1), 2e-5)
 
 
 def test_integers_give_whole_numbers_by_fft():

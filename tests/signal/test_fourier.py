@@ -20,7 +20,9 @@ Z = X + 1j * X[::-1]
 def like_scipy(name, label, x, dtype=mx.float32, **arguments):
     ours, theirs = (partial(getattr(module, name), **arguments) for module in (signal, scipy.signal))
     real = name == "resample" and not np.iscomplexobj(x)
-    ops = ["analytic_signal"] if name == "hilbert" else ["inverse_rfft"] if real else []
+    ops = {"hilbert": ["reweigh", "interleave"], "resample": ["reweigh"] * real, "detrend": ["remove_trend"]}[
+        name
+    ]
     paths = None if ops else ("portable", "cuda", "metal", "coreml")
     return Case(f"{name} {label}", ours, theirs, (x,), ops, dtype, paths=paths)
 
@@ -28,9 +30,11 @@ def like_scipy(name, label, x, dtype=mx.float32, **arguments):
 CASES = [
     like_scipy("hilbert", "even", X),
     like_scipy("hilbert", "padded", X.T, N=77, axis=0),
+    like_scipy("hilbert", "padded to an even length", X[:, :59], N=64),
     like_scipy("hilbert", "cut", X, mx.float16, N=20),
     like_scipy("resample", "down", X.T, num=32),
     like_scipy("resample", "down from a power of two", RNG.standard_normal((4096, 2)), num=2048),
+    like_scipy("resample", "up to an even length", RNG.standard_normal((5, 1030)), num=2052, axis=1),
     like_scipy("resample", "up", X, num=75, axis=-1, window=("kaiser", 5)),
     like_scipy("resample", "complex", Z, num=24, axis=1),
     like_scipy("resample", "spectrum", Z, num=90, axis=1, domain="freq", window="hann"),
@@ -39,6 +43,8 @@ CASES = [
     like_scipy("detrend", "constant", X, mx.float16, type="constant", axis=0),
     like_scipy("detrend", "pieces", Z, bp=[1, 20, 45]),
     like_scipy("detrend", "long", RNG.standard_normal(1000)),
+    like_scipy("detrend", "several tiles", RNG.standard_normal((2, 2500)) + np.arange(2500) / 500),
+    like_scipy("detrend", "summed apart", RNG.standard_normal((2, 5003)) + np.arange(5003) / 500),
 ]
 
 
@@ -49,8 +55,8 @@ def test_parity(case, path):
 
 @pytest.mark.parametrize("x", [X[0], Z[0]], ids=["real", "complex"])
 def test_resample_between_all_small_lengths(x):
-    for length in range(1, 8):
-        for num in range(1, 8):
+    for length in range(1, 11):
+        for num in range(1, 11):
             assert_close(signal.resample(x[:length], num), scipy.signal.resample(x[:length], num), 1e-5)
 
 

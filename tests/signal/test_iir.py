@@ -64,6 +64,21 @@ CASES = [
         (SOS, noise((2, 150)), noise((2, 2, 2))),
         ops=["iir_adaptive"],
     ),
+    Case(
+        "sosfiltfilt by an MLX array",
+        signal.sosfiltfilt,
+        lambda sos, x: scipy.sosfiltfilt(monic(sos), x),
+        (SOS, noise((2, 150))),
+        ops=["iir_adaptive"],
+        paths=KERNELS,
+    ),
+    row(
+        "fewer samples than MLX coefficients",
+        lambda s, b, a, x: s.lfilter(b, a, x),
+        *(2 * B, 2 * A, noise((3, 2))),
+        ops=["iir_adaptive"],
+        paths=KERNELS,
+    ),
     row(
         "b and a as MLX arrays",
         lambda s, b, a, x, z: s.lfilter(b, a, x, zi=z),
@@ -353,3 +368,17 @@ def test_empty_input_is_treated_as_in_scipy(call, shape):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("path", ["portable", *KERNELS])
+def test_gradients_to_a_narrow_filters_coefficients(path):
+    sos = np.float32(scipy.butter(4, [0.5, 4], "band", fs=1000, output="sos"))
+    x, weights = np.float32(noise((2, 20_000)))
+    with on_path(path):
+        gradient = mx.grad(lambda sos: (signal.sosfilt(sos, x) * mx.array(weights)).sum())(mx.array(sos))
+    for section in range(len(sos)):
+        for side in ([0, 1, 2], [4, 5]):
+            # An imaginary step gives the derivative without the cancellation of a difference.
+            stepped = [sos + 1e-60j * np.outer(np.eye(4)[section], np.eye(6)[k]) for k in side]
+            expected = [1e60 * scipy.sosfilt(s, np.float64(x)).imag @ weights for s in stepped]
+            assert_close(gradient[section, mx.array(side)], expected, 2e-5)
