@@ -9,9 +9,9 @@ for (int i = thread_position_in_threadgroup.x; i < count; i += THREADS) {
   const float re = pairs[2 * i], im = pairs[2 * i + 1], square = re * re + im * im;
   if (ROOT) {
     // A power of two brings a square that overflowed or underflowed back into range.
-    const float scale = square > 1e30f ? 0x1p-80f : square < 1e-30f ? 0x1p80f : 1.0f;
-    const float a = scale * re, b = scale * im;
-    out[first + i] = precise::sqrt(a * a + b * b) * (square > 1e30f ? 0x1p80f : square < 1e-30f ? 0x1p-80f : 1.0f);
+    constexpr float BIG = float(1L << 40) * float(1L << 40);
+    const float scale = square > 1e30f ? 1.0f / BIG : square < 1e-30f ? BIG : 1.0f, a = scale * re, b = scale * im;
+    out[first + i] = precise::sqrt(a * a + b * b) * (square > 1e30f ? BIG : square < 1e-30f ? 1.0f / BIG : 1.0f);
   } else {
     out[first + i] = square;
   }

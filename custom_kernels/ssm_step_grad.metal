@@ -11,8 +11,10 @@ const int h = head % heads, worker = thread_index_in_threadgroup;
 
 const Rates rates = rates_of<MLX_LM>(a[h], dt[head], dt_bias[h], limits[0], limits[MLX_LM]);
 const float decay = precise::exp(rates.rate * rates.step);
-const auto b_row = b + head / heads_per_group * n_size, c_row = c + head / heads_per_group * n_size;
-const auto x_row = x + head * p_size, dy_row = dy + head * p_size;
+const auto b_row = b + head / heads_per_group * n_size;
+const auto c_row = c + head / heads_per_group * n_size;
+const auto x_row = x + head * p_size;
+const auto dy_row = dy + head * p_size;
 const size_t origin = head * n_size * p_size, n_step = MLX_LM ? 1 : p_size, p_step = MLX_LM ? n_size : 1;
 
 // A whole SIMD group shares a sum whose terms are neighbours in memory. Otherwise each thread has its own.

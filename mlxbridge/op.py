@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, cast
 
 import mlx.core as mx
@@ -79,6 +79,11 @@ class Op:
             if key in self._replays:
                 return self._replays[key](*operands)
         return self._run(target, operands, static)
+
+    @cached_property
+    def with_portable_gradient(self) -> "Op":
+        """This op, for a call that needs a gradient which `backward` leaves out, such as a window's."""
+        return replace(self, backward=None)
 
     def _run(self, target: Target, operands: Operands, static: dict[str, Hashable]) -> Arrays:
         present = tuple([i for i, x in enumerate(operands) if x is not None])

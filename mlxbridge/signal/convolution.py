@@ -119,7 +119,7 @@ def _convolve(
     one_filter = longest in axes and taps.size == taps.shape[longest] and not holds_complex(taps)
     if not axes:
         return narrowed((widened(signal) * as_float(taps, "in2", allow_complex=True))[kept], dtype)
-    if not direct and one_filter and taps.size in partitioned.TAPS:
+    if not direct and one_filter and partitioned.suits(signal.shape[longest], taps.size):
         y = _by_partitions(widened(signal), taps.reshape(-1), longest, kept, in_blocks)
     elif direct or (shared and _is_short(taps)):
         return narrowed(_by_sums(widened(signal), taps, kept), dtype)
@@ -138,7 +138,12 @@ def _by_partitions(
     rows, restore = to_rows(x, axis)
     start, size = kept[axis].start, kept[axis].stop - kept[axis].start
     y = by_parts(lambda part: partitioned.convolve(part, taps, start, size, _PLAIN[in_blocks]), rows)
-    return restore(y)[(*kept[:axis], slice(None), *kept[axis + 1 :])]
+    return _across(restore(y), kept, axis)
+
+
+def _across(y: mx.array, kept: tuple[slice, ...], axis: int) -> mx.array:
+    """What is kept of the other axes. In "same" mode that may be less than broadcasting gave."""
+    return y[(*kept[:axis], slice(None), *kept[axis + 1 :])]
 
 
 def _one_filter(rows: mx.array, taps: Values, start: int, size: int, in_blocks: bool) -> mx.array:
@@ -177,9 +182,8 @@ def _by_sums(x: mx.array, taps: Values, kept: tuple[slice, ...]) -> mx.array:
 
     def filtered(place: Shape) -> mx.array:
         y = restore(polyphase(rows, taps[(*place[:axis], slice(None), *place[axis + 1 :])], rate))
-        if prod(across) == 1:
-            return y
-        y = mx.pad(y, [(shift, size - 1 - shift) for shift, size in zip(place, across, strict=True)])
-        return y[(*kept[:axis], slice(None), *kept[axis + 1 :])]
+        if prod(across) > 1:
+            y = mx.pad(y, [(shift, size - 1 - shift) for shift, size in zip(place, across, strict=True)])
+        return _across(y, kept, axis)
 
     return reduce(mx.add, map(filtered, product(*map(range, across))))

@@ -41,7 +41,7 @@ def rfft(
 
     `fixed` says that no gradient has to reach the window.
     """
-    op = _FORWARD if fixed else _FORWARD_WITH_WINDOW_GRADIENT
+    op = _FORWARD if fixed else _FORWARD.with_portable_gradient
     return op(x, window, size=x.shape[-1] if size is None else size, terms=terms)[0]
 
 
@@ -120,4 +120,3 @@ def _pairs(spectra: mx.array) -> mx.array:
 
 _REAL = Op("inverse_rfft", _inverse_portable, _inverse_launch, batched=(0,), replay=True)
 _FORWARD = Op("rfft", _forward_portable, _forward_launch, _forward_backward, batched=(0,), replay=True)
-_FORWARD_WITH_WINDOW_GRADIENT = Op("rfft", _forward_portable, _forward_launch, batched=(0,), replay=True)

@@ -16,17 +16,24 @@ from mlxbridge.signal.spectra import Transform
 _KERNEL = Kernel("convolve_blocks", inputs=("spectra", "parts", "table", "plan", "x", "taps"), outputs=("y",))
 
 _BLOCK = 2048
-# Below these a direct sum is quicker, and above them one FFT of the whole row.
-TAPS = range(160, 8 * _BLOCK + 2)
+
 
 # plain(x, taps, start, size) is the same function by another method.
 Plain = Callable[[mx.array, Values, int, int], mx.array]
 
 
+def suits(length: int, taps: int) -> bool:
+    """Fewer taps are quicker by a direct sum; more taps, or less than a block, by one FFT of the row."""
+    return 160 <= taps <= 8 * _BLOCK + 1 and length + taps > _BLOCK
+
+
 def convolve(x: mx.array, taps: Values, start: int, size: int, plain: Plain) -> mx.array:
     """`size` samples of the full convolution from `start` on. Taps in an MLX array get a gradient."""
-    operand, fixed = (as_float(taps, "in2"), None) if isinstance(taps, mx.array) else (None, Frozen.of(taps))
-    return _OP(x, operand, fixed=fixed, start=start, size=size, plain=plain)[0]
+    if isinstance(taps, mx.array):
+        op, operand, fixed = _OP.with_portable_gradient, as_float(taps, "in2"), None
+    else:
+        op, operand, fixed = _OP, None, Frozen.of(taps)
+    return op(x, operand, fixed=fixed, start=start, size=size, plain=plain)[0]
 
 
 def _portable(
@@ -82,22 +89,17 @@ def _launch(
 
 def _backward(
     target: Target,
-    operands: Operands,
+    operands: Arrays,
     cotangents: Arrays,
-    outputs: Arrays,
+    _: Arrays,
     *,
-    fixed: Frozen | None,
+    fixed: Frozen,
     start: int,
     size: int,
     plain: Plain,
 ) -> Operands:
-    (x, taps), (pull,) = operands, cotangents
-    values = fixed.thaw() if fixed else taps
-    assert x is not None and values is not None
-    dx = convolve(pull, values[::-1], values.size - 1 - start, x.shape[1], plain)
-    if taps is None:
-        return dx, None
-    return dx, mx.vjp(lambda taps: plain(x, taps, start, size), [taps], [pull])[1][0]
+    taps = fixed.thaw()
+    return convolve(cotangents[0], taps[::-1], taps.size - 1 - start, operands[0].shape[1], plain), None
 
 
 _OP = Op("convolve_blocks", _portable, _launch, _backward, batched=(0,), float32=True, replay=True)

@@ -1,11 +1,9 @@
 """Applies a recursive filter to rows, whatever kind of array holds its coefficients, signal and state."""
 
-from dataclasses import replace
-
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import as_float
+from mlxbridge.arrays import as_float, has_values
 from mlxbridge.msl import CannotLaunch, Target
 from mlxbridge.op import Arrays, Op, Operands, tracer
 from mlxbridge.ops.sums import long_sum
@@ -40,9 +38,8 @@ def _dispatch(factors: Values, x: mx.array, zi: Values, levels: mx.array | None,
     if isinstance(factors, np.ndarray):
         return _run_fixed(factors, x, zi, levels, reverse, float64_state=tracer.get() is None)
     zi = None if zi is None else as_float(zi, "zi", allow_complex=True).astype(x.dtype)
-    real_from_rest = zi is None and not holds_complex(x)
-    op = _TRACED if known(factors) is None else _FROM_REST if real_from_rest else _ADAPTIVE
-    return op(x, zi, levels, factors, reverse=reverse)
+    op = _ADAPTIVE if zi is None and not holds_complex(x) else _ADAPTIVE.with_portable_gradient
+    return (op if has_values(factors) else _TRACED)(x, zi, levels, factors, reverse=reverse)
 
 
 def _run_fixed(
@@ -188,5 +185,6 @@ def _adaptive_backward(
 
 # Coefficients without values cannot reach the kernel, so MLX may differentiate the portable form directly.
 _TRACED = Op("iir_adaptive", _adaptive_portable, float32=True)
-_ADAPTIVE = Op("iir_adaptive", _adaptive_portable, _adaptive_launch, batched=(0, 1, 2), float32=True)
-_FROM_REST = replace(_ADAPTIVE, backward=_adaptive_backward)
+_ADAPTIVE = Op(
+    "iir_adaptive", _adaptive_portable, _adaptive_launch, _adaptive_backward, batched=(0, 1, 2), float32=True
+)

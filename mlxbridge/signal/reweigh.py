@@ -19,7 +19,7 @@ def reweigh(x: mx.array, gains: mx.array, size: int, num: int, fixed: bool = Tru
 
     `fixed` says that no gradient has to reach the gains.
     """
-    op = _FIXED if fixed else _WITH_GAIN_GRADIENT
+    op = _OP if fixed else _OP.with_portable_gradient
     return op(x[:, :size] if x.shape[1] > size else x, gains, size=size, num=num)[0]
 
 
@@ -74,5 +74,4 @@ def _transposing_gains(size: int, num: int, bins: int) -> mx.array:
     return mx.array((after / before).astype(np.complex64))
 
 
-_FIXED = Op("reweigh", _portable, _launch, _backward, batched=(0,), replay=True)
-_WITH_GAIN_GRADIENT = Op("reweigh", _portable, _launch, batched=(0,), replay=True)
+_OP = Op("reweigh", _portable, _launch, _backward, batched=(0,), replay=True)

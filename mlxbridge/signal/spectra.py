@@ -54,7 +54,7 @@ class Transform(NamedTuple):
             return self._replace(centred=False, fill=0)(
                 extend(x, *self.zeros(window), "constant"), window, output
             )
-        op = _FUSED if self.fixed_window else _FUSED_WITH_WINDOW_GRADIENT
+        op = _FUSED if self.fixed_window else _FUSED.with_portable_gradient
         return op(x, window, transform=self, output=output)[0]
 
     def zeros(self, window: mx.array) -> tuple[int, int]:
@@ -135,5 +135,4 @@ def _backward(
 
 
 _FUSED = Op("frame_spectra", _portable, _launch, _backward, batched=(0,), float32=True, replay=True)
-_FUSED_WITH_WINDOW_GRADIENT = Op("frame_spectra", _portable, _launch, batched=(0,), float32=True)
 _COMPOSED = Op("composed_spectra", _portable, float32=True)

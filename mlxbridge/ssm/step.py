@@ -9,6 +9,7 @@ from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ops.sums import long_sum
+from mlxbridge.ops.tables import cached
 from mlxbridge.ssm.arguments import Shape, rates, require_groups, require_shape
 from mlxbridge.ssm.geometry import THREADS, Output
 
@@ -89,9 +90,10 @@ def _portable(
     return y.astype(x.dtype), after.reshape(state.shape)
 
 
-@lru_cache(maxsize=64)
+@cached
 def _limits_array(limits: Limits) -> mx.array:
-    return mx.array(limits, mx.float32)
+    # Padded, for the reason that `integers` gives.
+    return mx.array((*limits, 0, 0), mx.float32)
 
 
 def _run(

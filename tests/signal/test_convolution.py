@@ -41,7 +41,10 @@ CASES = [
         **PARTITIONED,
     ),
     both(
-        "a fixed filter", lambda s, a: s.oaconvolve(a, noise(200), "valid"), complex_noise(300), **PARTITIONED
+        "a fixed filter",
+        lambda s, a: s.oaconvolve(a, noise(200), "valid"),
+        complex_noise(1900),
+        **PARTITIONED,
     ),
     both(
         "two whole partitions",
@@ -105,6 +108,13 @@ def test_any_shapes(sizes, swap, mode, name):
             getattr(signal, name)(a, b, mode)
     else:
         assert_close(getattr(signal, name)(a, b, mode), expected, 2e-5)
+
+
+@pytest.mark.parametrize("name", ["convolve", "correlate", "fftconvolve", "oaconvolve"])
+@pytest.mark.parametrize("length", [9, 3000])
+def test_same_mode_keeps_the_shape_of_a_smaller_first_array(name, length):
+    a, b = noise((1, length)), noise((3, length + 1))
+    assert_close(getattr(signal, name)(a, b, "same"), getattr(scipy, name)(a, b, "same"), 2e-5)
 
 
 def test_a_nan_stays_in_its_block():

@@ -239,7 +239,7 @@ def test_the_gradient_stores_no_state_per_token(function, inputs, states):
     with recording() as ran:
         mx.eval(mx.grad(lambda v: getattr(ssm, function)(*v)[0].sum())(arrays))
     assert "portable" not in dict(ran).values()
-    assert mx.get_peak_memory() - before < 4 * states
+    assert mx.get_peak_memory() - before < 4 * states / 2
 
 
 @pytest.mark.parametrize("function", [*RECURRENCES, "linear_scan"])

@@ -8,6 +8,7 @@ from parity import KERNEL_PATHS, Case, assert_close, on_path, parity, wide
 from mlxbridge.msl import builtin
 from mlxbridge.op import recording
 from mlxbridge.reference.ssm import ssm_step as oracle
+from mlxbridge.selftest.case import gradient_misses
 from mlxbridge.ssm.step import STEP, ssm_step
 
 
@@ -118,3 +119,10 @@ def test_a_wrong_shape_is_named(position, shape, message):
     arrays[position] = np.ones(shape)
     with pytest.raises(ValueError, match=message):
         ssm_step(*arrays)
+
+
+def test_gradients_where_every_argument_has_its_own_dtype(target):
+    dtypes = mx.float16, mx.float32, mx.bfloat16, mx.float32, mx.float16, mx.bfloat16
+    arrays = [mx.array(np.float32(x)).astype(t) for x, t in zip(inputs((2,), 4, 9, 5), dtypes, strict=True)]
+    for i, gradient, miss in gradient_misses(ssm_step, oracle, arrays, range(6)):
+        assert gradient.dtype == dtypes[i] and miss <= 3e-2 * np.linalg.norm(wide(gradient))
