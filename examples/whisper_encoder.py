@@ -1,7 +1,7 @@
 """openai/whisper-tiny's encoder with its log-mel front end, as one Core ML package that takes a waveform.
 
 It is checked against the PyTorch original, fed by Hugging Face's own feature extractor. In the
-simulator, the search for the ops that need float32 takes some minutes.
+simulator, the search for the ops that need float32 takes a minute or two.
 
 pip install '.[examples]' && python examples/whisper_encoder.py [--audio FILE.wav] [-o whisper.mlpackage]
 """

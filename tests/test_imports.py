@@ -52,7 +52,7 @@ def test_every_part_has_a_layer():
     assert found - {"__init__"} == set(DEPTH)
 
 
-@pytest.mark.parametrize("part", DEPTH)
+@pytest.mark.parametrize("part", sorted(DEPTH))
 def test_a_part_imports_only_from_lower_layers(part):
     used = set().union(*map(parts_behind, imported_by(part))) - {part}
     assert not {other for other in used if DEPTH[other] <= DEPTH[part]}

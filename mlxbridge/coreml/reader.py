@@ -132,7 +132,7 @@ class Package:
     """A saved ML program. Its functions are parsed when they are first asked for."""
 
     def __init__(self, path: Path, model: Any, store: Store) -> None:
-        self.path = path
+        self.path, self.specification_version = path, int(model.specificationVersion)
         self._program, self._store = model.mlProgram, store
         description = model.description
         self._descriptions = {f.name: f for f in description.functions} or {"main": description}

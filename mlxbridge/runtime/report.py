@@ -1,5 +1,6 @@
 """What verification found."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -62,7 +63,7 @@ class Report:
         text = f"Run by {runner}, the program {'agrees' if self.ok else 'disagrees'} with MLX: {finding}."
         if self.first_divergence:
             text += f" The first op to diverge is {self.first_divergence}."
-        if kept := self.kept_float32:
+        if kept := [op if n == 1 else f"{op} ({n} times)" for op, n in Counter(self.kept_float32).items()]:
             more = f" and {len(kept) - 8} more" if len(kept) > 8 else ""
             text += f" Kept in float32: {', '.join(kept[:8])}{more}."
         return text

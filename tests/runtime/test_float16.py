@@ -12,6 +12,7 @@ from parity import assert_close, wide
 import mlxbridge
 from mlxbridge import ConversionError
 from mlxbridge.coreml.reader import read_package
+from mlxbridge.runtime import Report
 
 X = mx.random.normal((4, 32), key=mx.random.key(0))
 
@@ -232,3 +233,8 @@ def test_float32_is_not_held_to_a_gpus_rounded_products():
     x = mx.random.normal((64, 64), key=mx.random.key(1))
     program = mlxbridge.convert(deep, x, precision="float32", tolerance=1e-4)
     assert_close(program(x), np.linalg.multi_dot([wide(x), *wide(weights)]), 1e-5)
+
+
+def test_the_report_counts_ops_of_one_name():
+    report = Report({"y": 0.0}, 1e-2, "simulator", 0, ["Add", "Exp", "Add"])
+    assert str(report).endswith("Kept in float32: Add (2 times), Exp.")

@@ -64,12 +64,18 @@ def test_damage_is_named(original, tmp_path, damage, message):
         read_package(package).function()
 
 
-def test_a_package_for_a_newer_core_ml_is_not_simulated(original, tmp_path):
-    def advance(model, block):
-        function = model.mlProgram.functions["main"]
-        function.opset = "CoreML10"
-        function.block_specializations[function.opset].CopyFrom(block)
+def newer_opset(model, block):
+    function = model.mlProgram.functions["main"]
+    function.opset = "CoreML10"
+    function.block_specializations[function.opset].CopyFrom(block)
 
+
+def newer_specification(model, block):
+    model.specificationVersion = 11
+
+
+@pytest.mark.parametrize("advance", [newer_opset, newer_specification])
+def test_a_package_for_a_newer_core_ml_is_not_simulated(original, tmp_path, advance):
     with pytest.raises(PackageError, match="newer Core ML"):
         Simulator(edit(shutil.copytree(original, tmp_path / "m.mlpackage"), advance))
 

@@ -17,7 +17,7 @@ from mlxbridge.coreml.stored import DTYPES_BY_NAME, PackageError
 Observer = Callable[[Op, str, Array], None]
 Values = MutableMapping[Value, Array]
 
-_NEWEST_OPSET = 9
+_NEWEST_OPSET, _NEWEST_SPECIFICATION = 9, 10  # iOS 26
 _CONTROL = {"cond", "while_loop", "read_state", "write_state"}
 _TUPLES = {"values", "ref_tensors", "begins", "ends", "end_masks", "loop_vars"}
 
@@ -32,7 +32,7 @@ class Simulator:
         self.function = self.package.function(function)
         self.function.require_arrays()
         self.inputs, self.outputs = self.function.inputs, self.function.outputs
-        if self.function.opset > _NEWEST_OPSET:
+        if self.function.opset > _NEWEST_OPSET or self.package.specification_version > _NEWEST_SPECIFICATION:
             raise PackageError(f"{self.package.path} is for a newer Core ML than the simulator knows")
         ops = list(self.function.block.walk())
         if unknown := sorted({op.type for op in ops} - OPS.keys() - _CONTROL):
