@@ -13,7 +13,7 @@ import model_workloads
 import signal_workloads
 from contest import Contest, Timing, library_of
 from first_call import first_calls
-from harness import ON_GPU, print_table
+from harness import ON_GPU, machine, print_table
 from libraries import PEERS
 from workload import SIZES, Workload
 
@@ -86,7 +86,7 @@ def main() -> None:
     workloads, sizes = [w for found in named.values() for w in found] or WORKLOADS, arguments.sizes
 
     results: Results = {}
-    header = ["Function", *(f"{size.capitalize()}, {mode}" for size in sizes for mode in MODES)]
+    header = [machine(), *(f"{size.capitalize()}, {mode}" for size in sizes for mode in MODES)]
     print_table("Milliseconds · speed-up", header, rows(workloads, sizes, arguments.verbose, results))
     print("\n" + ", ".join(f"{library.letter} {name}" for name, library in PEERS.items()))
     if ON_GPU and "large" in sizes:

@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 
-# Where mlxbridge, MLX and CuPy keep what they have compiled.
-_CACHES = ("MLXBRIDGE_CACHE", "MLX_PTX_CACHE_DIR", "CUPY_CACHE_DIR", "TMPDIR")
+# Where mlxbridge, MLX, CuPy and CUDA keep what they have compiled.
+_CACHES = ("MLXBRIDGE_CACHE", "MLX_PTX_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "TMPDIR")
 
 
 def first_calls(workload: str, peer: str | None) -> list[float]:
