@@ -8,6 +8,7 @@ from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.ops.tables import cached
 from mlxbridge.signal.half_spectrum import inverse_rfft, mirrors, rfft
+from mlxbridge.signal.rows import is_complex
 from mlxbridge.signal.taper import launch_taper
 
 _KERNEL = Kernel("reweigh", inputs=("packed", "gains", "before", "after"), outputs=("out",))
@@ -24,7 +25,9 @@ def reweigh(x: mx.array, gains: mx.array, size: int, num: int, fixed: bool = Tru
 
 
 def _portable(x: mx.array, gains: mx.array, *, size: int, num: int) -> Arrays:
-    return (inverse_rfft(rfft(x, size)[:, : gains.size] * gains, num),)
+    if is_complex(gains):
+        return (inverse_rfft(rfft(x, size)[:, : gains.size] * gains, num),)
+    return (inverse_rfft(rfft(x, size), num, gains),)
 
 
 @cached
@@ -71,7 +74,7 @@ def _backward(
 @cached
 def _transposing_gains(size: int, num: int, bins: int) -> mx.array:
     before, after = (mirrors(length)[:bins] / length for length in (size, num))
-    return mx.array((after / before).astype(np.complex64))
+    return mx.array(after / before, mx.float32)
 
 
 _OP = Op("reweigh", _portable, _launch, _backward, batched=(0,), replay=True)

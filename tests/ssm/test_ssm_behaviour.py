@@ -239,7 +239,8 @@ def test_the_gradient_stores_no_state_per_token(function, inputs, states):
     with recording() as ran:
         mx.eval(mx.grad(lambda v: getattr(ssm, function)(*v)[0].sum())(arrays))
     assert "portable" not in dict(ran).values()
-    assert mx.get_peak_memory() - before < 4 * states / 2
+    # A GPU frees temporaries only after each batch of launches.
+    assert mx.get_peak_memory() - before < 4 * states * (0.5 if mx.default_device() == mx.cpu else 0.75)
 
 
 @pytest.mark.parametrize("function", [*RECURRENCES, "linear_scan"])
