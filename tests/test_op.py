@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 from parity import assert_close, on_path, wide
 
 import mlxbridge
+from mlxbridge import features, signal
 from mlxbridge.msl import Definition, Kernel
 from mlxbridge.op import Op, recording
 from mlxbridge.ops import fft_butterfly_stage
@@ -67,7 +68,33 @@ def plain_last_stage(z, gate, rev, re, im):
     return (mx.concatenate([u + t, u - t], axis=1).reshape(z.shape),)
 
 
+def plain_detrend(x):
+    ramp = mx.linspace(-1, 1, x.shape[-1])
+    return x - x.mean(-1, keepdims=True) - (x * ramp).sum(-1, keepdims=True) * ramp / (ramp @ ramp)
+
+
+def plain_envelope(x):
+    gains = mx.array([1.0] + [2] * (x.shape[-1] // 2 - 1) + [1])
+    return mx.abs(mx.fft.ifft(mx.fft.rfft(x) * gains, x.shape[-1]))
+
+
+def plain_convolve(x, taps):
+    return mx.fft.irfft(mx.fft.rfft(x, 4096) * mx.fft.rfft(taps, 4096))[:, : x.shape[1] + taps.size - 1]
+
+
+TAPS = RNG.standard_normal((1, 200), np.float32) / 20
+
 FUNCTIONS = {
+    "detrend, envelope": (
+        lambda x, y: (features.envelope(signal.detrend(x * y)),),
+        lambda x, y: (plain_envelope(plain_detrend(x * y)),),
+        [normal(3, 20), normal(20)],
+    ),
+    "fftconvolve": (
+        lambda x, taps: tuple(signal.fftconvolve(x, h) for h in (taps, TAPS)),
+        lambda x, taps: tuple(plain_convolve(x, h) for h in (taps, mx.array(TAPS))),
+        [normal(2, 1900), normal(1, 200) / 20],
+    ),
     "square_times": (partial(SQUARE_TIMES, None), partial(square_times, None), [normal(3, 5), normal(3, 5)]),
     "ssm_step": (
         ssm_step,
