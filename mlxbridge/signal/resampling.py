@@ -8,12 +8,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import ArrayLike, ceil_div
+from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.ops.sums import long_sum
 from mlxbridge.ops.tables import cached
 from mlxbridge.signal.coefficients import Frozen, Values, padded, unrounded, vector
 from mlxbridge.signal.extension import MODES, extend
 from mlxbridge.signal.iir import lfilter, sosfilt
+from mlxbridge.signal.offset import following_fixed
 from mlxbridge.signal.polyphase import Rate, polyphase
 from mlxbridge.signal.rows import kept_in_float32, signal_rows
 from mlxbridge.signal.windows import WindowLike, hashable, is_named
@@ -79,8 +80,23 @@ def resample_poly(
     rate = Rate(up, down, delay + _lead(delay, down), ceil_div(rows.shape[1] * up, down))
     if padtype not in _BACKGROUNDS:
         return restore(_filter_extended(rows, taps, rate, padtype, cval or 0))
-    background = _BACKGROUNDS[padtype](rows)[:, None] if rows.size else 0
-    return restore(polyphase(rows - background, taps, rate) + background)
+    if not rows.size:
+        return restore(polyphase(rows, taps, rate))
+    background = _BACKGROUNDS[padtype](rows)[:, None]
+    if isinstance(taps, mx.array):
+        return restore(polyphase(rows - background, taps, rate) + background)
+    held, fixed = mx.stop_gradient(background), taps if isinstance(taps, Frozen) else Frozen.of(taps)
+    y = polyphase(rows - held, taps, rate) + held
+    return restore(following_fixed(y, background, _shortfall, fixed, rate, rows.shape[1]))
+
+
+@cached
+def _shortfall(taps: Frozen, rate: Rate, length: int) -> mx.array:
+    """By how much the filter misses one, for a row of ones. The offset is a whole number of outputs."""
+    from scipy.signal import upfirdn
+
+    y = upfirdn(taps.thaw(), np.ones(length), rate.up, rate.down)[rate.offset // rate.down :][: rate.size]
+    return as_float(1 - padded(y, 0, rate.size - y.size), "window", allow_complex=True)
 
 
 def decimate(

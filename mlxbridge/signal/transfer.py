@@ -95,7 +95,7 @@ def _impulse_response(a: Frozen, length: int) -> np.ndarray:
     return response[: np.count_nonzero(~(np.cumsum(np.abs(response[::-1])) < 1e-8))].copy()
 
 
-def _alike(*arrays: Values) -> list[Values]:
+def alike(*arrays: Values) -> list[Values]:
     """The arrays in one library: MLX, if any of them is there."""
     if library(*arrays) is np:
         return list(arrays)
@@ -103,10 +103,10 @@ def _alike(*arrays: Values) -> list[Values]:
 
 
 def _over(above: Values, below: Values) -> Values:
-    above, below = _alike(above, below)
+    above, below = alike(above, below)
     return above / below
 
 
 def _stacked(b: Values, a: Values) -> Values:
     size = max(b.size, a.size, 3)
-    return library(b, a).stack([padded(x, 0, size - x.size) for x in _alike(b, a)])[None]
+    return library(b, a).stack([padded(x, 0, size - x.size) for x in alike(b, a)])[None]

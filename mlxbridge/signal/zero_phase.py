@@ -10,12 +10,14 @@ import numpy as np
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.ops.sums import long_sum
 from mlxbridge.ops.tables import cached
-from mlxbridge.signal.coefficients import Frozen, Values, known, library, vector
+from mlxbridge.signal.coefficients import Frozen, Values, known, library, padded, vector
 from mlxbridge.signal.extension import PADTYPES, extend
+from mlxbridge.signal.offset import following, following_fixed
 from mlxbridge.signal.polyphase import Rate, polyphase
 from mlxbridge.signal.recursion import recur
 from mlxbridge.signal.rows import kept_in_float32, matmul, signal_rows
-from mlxbridge.signal.transfer import Transfer, biquads
+from mlxbridge.signal.statespace import LARGEST
+from mlxbridge.signal.transfer import Transfer, alike, biquads
 
 
 @kept_in_float32
@@ -31,8 +33,8 @@ def sosfiltfilt(
         padlen = 3 * (
             2 * len(factors) + 1 - (0 if values is None else int((values[:, :, 2] == 0).sum(0).min()))
         )
-    gain = _steady_gain(factors[:, 0], factors[:, 1])
-    return restore(_there_and_back(partial(recur, factors), gain, *_extended(rows, padtype, padlen)))
+    extended, edge = _extended(rows, padtype, padlen)
+    return restore(_there_and_back(partial(recur, factors), factors[:, 0], factors[:, 1], extended, edge))
 
 
 @kept_in_float32
@@ -56,9 +58,7 @@ def filtfilt(
     extended, edge = _extended(rows, padtype, 3 * (transfer.order + 1) if padlen is None else padlen)
     if transfer.is_fir:
         return restore(_fir_there_and_back(transfer.taps, extended, edge))
-    return restore(
-        _there_and_back(transfer, _steady_gain(transfer.b[None], transfer.a[None]), extended, edge)
-    )
+    return restore(_there_and_back(transfer, transfer.b[None], transfer.a[None], extended, edge))
 
 
 def fir_filtfilt(x: ArrayLike, taps: ArrayLike) -> mx.array:
@@ -90,16 +90,54 @@ def _steady_gain(b: Values, a: Values) -> Values:
     return (above / below).prod()
 
 
-def _there_and_back(run: Callable[..., mx.array], gain: Values, x: mx.array, edge: int) -> mx.array:
+def _there_and_back(run: Callable[..., mx.array], b: Values, a: Values, x: mx.array, edge: int) -> mx.array:
     """Each pass starts in the steady state for its first sample, which is rest once that is subtracted.
 
     The forward pass leaves its own constant out, so that a large offset costs no precision.
     """
-    first = x[:, :1]
-    forward = run(x, first * mx.array([1.0, 0.0]))
-    last = forward[:, -1:]
+    gain, follow = _steady_gain(b, a), _follower(b, a, x.shape[1])
+    first = mx.stop_gradient(x[:, :1])
+    forward = follow(run(x, first * mx.array([1.0, 0.0])), x[:, :1])
+    last = mx.stop_gradient(forward[:, -1:])
     y = run(forward, mx.concatenate([last, gain * (last + gain * first)], axis=1), reverse=True)
-    return y[:, edge : x.shape[1] - edge]
+    return follow(y, forward[:, -1:], reverse=True)[:, edge : x.shape[1] - edge]
+
+
+def _follower(b: Values, a: Values, length: int) -> Callable[..., mx.array]:
+    """`following`, for the sample that sets a pass's steady state."""
+    if library(b, a) is np:
+        arguments = Frozen.of(b), Frozen.of(a), 1 << (length - 1).bit_length()
+        return lambda y, start, reverse=False: following_fixed(
+            y, start, _fixed_ringing, *arguments, reverse=reverse
+        )
+    impulse = (mx.arange(length) == 0).astype(mx.float32)[None]
+    return partial(following, response=_ringing(lambda b, a, x: Transfer(b, a)(x), b, a, impulse)[0])
+
+
+def _ringing(run: Callable[..., Values], b: Values, a: Values, impulse: Values) -> Values:
+    """What the filters in the rows of b and a, in series, give once an input that was always one stops."""
+    size, y, level = max(b.shape[1], a.shape[1]), 0 * impulse, 1
+    for section in zip(b, a, strict=True):
+        above, below = alike(*(padded(side, 0, size - side.size) for side in section))
+        gain = above.sum() / below.sum()
+        # (gain − b/a) / (1 − 1/z), in which the division leaves no remainder.
+        y = run(*section, y) + level * run((gain * below - above).cumsum()[:-1], section[1], impulse)
+        level = level * gain
+    return y
+
+
+@cached
+def _fixed_ringing(b: Frozen, a: Frozen, longest: int) -> mx.array:
+    """`_ringing`, until it has died away."""
+    from scipy.signal import lfilter
+
+    length = 64 * max(b.shape[1], a.shape[1])
+    while True:
+        y = _ringing(lfilter, b.thaw(), a.thaw(), np.eye(1, min(length, longest))[0])
+        sizes = np.abs(y)
+        if length >= longest or sizes[length // 2 :].sum() <= 1e-9 * sizes.sum():
+            return as_float(np.where(sizes < LARGEST, y, 0), "filter", allow_complex=True)
+        length *= 2
 
 
 def _fir_there_and_back(taps: Values, x: mx.array, edge: int) -> mx.array:

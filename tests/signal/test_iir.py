@@ -382,3 +382,29 @@ def test_gradients_to_a_narrow_filters_coefficients(path):
             stepped = [sos + 1e-60j * np.outer(np.eye(4)[section], np.eye(6)[k]) for k in side]
             expected = [1e60 * scipy.sosfilt(s, np.float64(x)).imag @ weights for s in stepped]
             assert_close(gradient[section, mx.array(side)], expected, 2e-5)
+
+
+LOW_PASS = np.float64(np.float32(scipy.butter(4, 0.2, output="sos")))
+
+
+@pytest.mark.parametrize("path", ["portable", *KERNELS])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda s, x, learnt: s.sosfiltfilt(scipy.butter(2, 0.01, "high", output="sos"), x),
+        lambda s, x, learnt: s.sosfiltfilt(learnt(LOW_PASS), x),
+        lambda s, x, learnt: s.filtfilt(B, A, x, padtype=None),
+        lambda s, x, learnt: s.filtfilt(learnt(np.array([0.5, 0.25])), A, x),
+        lambda s, x, learnt: s.resample_poly(x, 3, 2, padtype="maximum"),
+    ],
+)
+def test_gradients_of_the_samples_that_set_an_offset_stay_accurate_on_long_rows(call, path):
+    x = np.zeros(200_000)
+    x[1000] = 1
+    y = call(scipy, x, np.asarray)
+    weights = np.float32(1 + noise(y.size) / 3)
+    with on_path(path):
+        gradient = mx.grad(lambda x: (call(signal, x, mx.array) * mx.array(weights)).sum())(mx.array(x))
+    places = [0, 1000, x.size - 1]
+    expected = [weights @ (call(scipy, x + np.eye(1, x.size, i)[0] / 2, np.asarray) - y) * 2 for i in places]
+    assert_close(gradient[mx.array(places)], expected, 1e-4)
