@@ -75,7 +75,8 @@ def plain_detrend(x):
 
 def plain_envelope(x):
     gains = mx.array([1.0] + [2] * (x.shape[-1] // 2 - 1) + [1])
-    return mx.abs(mx.fft.ifft(mx.fft.rfft(x) * gains, x.shape[-1]))
+    z = mx.fft.ifft(mx.fft.rfft(x) * gains, x.shape[-1])
+    return mx.sqrt(z.real**2 + z.imag**2)  # on CUDA, mx.compile cannot build mx.abs(z)
 
 
 def plain_convolve(x, taps):
@@ -85,9 +86,10 @@ def plain_convolve(x, taps):
 TAPS = RNG.standard_normal((1, 200), np.float32) / 20
 
 FUNCTIONS = {
+    # The offset keeps the envelope from zero, where its curvature has no bound.
     "detrend, envelope": (
-        lambda x, y: (features.envelope(signal.detrend(x * y)),),
-        lambda x, y: (plain_envelope(plain_detrend(x * y)),),
+        lambda x, y: (features.envelope(signal.detrend(x * y) + 4),),
+        lambda x, y: (plain_envelope(plain_detrend(x * y) + 4),),
         [normal(3, 20), normal(20)],
     ),
     "fftconvolve": (

@@ -23,7 +23,13 @@ def magnitude(z: mx.array) -> mx.array:
 
 
 def _portable(z: mx.array, *, root: bool) -> Arrays:
-    return (mx.abs(z) if root else mx.square(z.real) + mx.square(z.imag),)
+    re, im = z.real, z.imag
+    if not root:
+        return (mx.square(re) + mx.square(im),)
+    # Dividing by the larger part keeps the squares in range.
+    larger = mx.stop_gradient(mx.maximum(mx.abs(re), mx.abs(im)))
+    re, im = (mx.where(larger == 0, 1, part) / mx.where(larger == 0, 1, larger) for part in (re, im))
+    return (larger * mx.sqrt(mx.square(re) + mx.square(im)),)
 
 
 def _run(kernel: Kernel, target: Target, z: mx.array, *more: mx.array, width: int, root: bool) -> mx.array:
