@@ -12,7 +12,7 @@ import numpy as np
 
 from mlxbridge.coreml.reader import Function, Op, Value
 
-# Products overflow at half of float16's range. On the M1 and M2, so does a slice that starts part way along
+# Products overflow at half of float16's range. On the M1 and A14, so does a slice that starts part way along
 # the last axis, at a sixteenth of it.
 LARGEST_PRODUCT = 32752
 LARGEST_SLICED = 4094
@@ -79,7 +79,7 @@ def overflow(op: Op, result: np.ndarray) -> str | None:
     if op.type in ("conv", "conv_transpose", "linear", "matmul"):
         limit, where = LARGEST_PRODUCT, "the Neural Engine"
     elif op.type == "slice_by_index" and op.constant("begin", [0])[-1]:
-        limit, where = LARGEST_SLICED, "the Neural Engine of an M1 or M2"
+        limit, where = LARGEST_SLICED, "the Neural Engine of an M1 or A14"
     else:
         return None
     if op.outputs[0].dtype != "fp16" or (-limit <= result.min(initial=0) and result.max(initial=0) <= limit):
