@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from mlxbridge.arrays import ceil_div
 from mlxbridge.errors import MLXBridgeError
 
 
@@ -95,7 +96,7 @@ class Store:
 
     def read(self, value: Any, dtype: DType, shape: tuple[int, ...]) -> Stored:
         count = math.prod(shape)
-        size = -(-count * dtype.bits // 8)
+        size = ceil_div(count * dtype.bits, 8)
         if value.HasField("blobFileValue"):
             raw = self._blob(value.blobFileValue.fileName, value.blobFileValue.offset, dtype)
         else:

@@ -32,9 +32,8 @@ def band_power(x: ArrayLike, fs: float, bands: Sequence[tuple[float, float]] | n
     ranges = tuple(_bins(low, high) for low, high in np.clip(edges * length / fs, 0, length // 2).tolist())
 
     def powers(x: mx.array) -> mx.array:
-        return range_sums(complex_norm_sq(rfft(x.reshape(-1, length))), ranges).reshape(
-            *x.shape[:-1], len(ranges)
-        )
+        power = complex_norm_sq(rfft(x.reshape(-1, length)))
+        return range_sums(power, ranges).reshape(*x.shape[:-1], len(ranges))
 
     return in_float32("band_power", powers, x)
 

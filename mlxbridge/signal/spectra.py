@@ -121,9 +121,9 @@ def _backward(
     (x, window), (pull,), nfft = operands, cotangents, transform.nfft
     weights = mirror_counts(nfft, nfft, -1)
     if output != "complex":
-        weights = mirror_counts(nfft, 2 * nfft, transform.folded - 1) * (
-            pull if output == "power" else pull[:, None]
-        )
+        # Folding multiplied each bin by its count, which cancels the division by it.
+        weights = mirror_counts(nfft, 2 * nfft, 0 if transform.folded else -1)
+        weights = weights * (pull if output == "power" else pull[:, None])
         (pull,) = _launch(target, x, window, transform=transform, output="complex")
     frames = inverse_rfft(pull * weights, nfft)
     if transform.trend:

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.arrays import ceil_div
 from mlxbridge.coreml.packed import Packed
 from mlxbridge.coreml.tools import import_coremltools
 from mlxbridge.coreml.writer.tensors import Tensor, converted
@@ -50,7 +51,7 @@ def compressed(weight: Tensor, compression: str, channel_axis: int) -> Encoding 
 def _per_channel(quantizer: Any, weight: Tensor, channel_axis: int) -> Encoding:
     """A few channels at a time, since coremltools holds several float32 copies of what it is given."""
     blocks = [int(axis == channel_axis) for axis in range(len(weight.shape))]
-    pieces = min(weight.shape[channel_axis], -(-weight.data.size // _PIECE))
+    pieces = min(weight.shape[channel_axis], ceil_div(weight.data.size, _PIECE))
     codes, scales, squares = [], [], np.zeros(2)
     for piece in np.array_split(weight.data, pieces, channel_axis):
         values = piece.astype(np.float32)
