@@ -8,7 +8,8 @@ import numpy as np
 
 ArrayLike: TypeAlias = mx.array | np.ndarray | Sequence[Any] | complex
 
-FLOATS = (mx.float32, mx.float16, mx.bfloat16)
+HALVES = (mx.float16, mx.bfloat16)
+FLOATS = (mx.float32, *HALVES)
 
 
 def as_float(x: ArrayLike, name: str, *, allow_complex: bool = False) -> mx.array:
@@ -32,19 +33,29 @@ def as_float(x: ArrayLike, name: str, *, allow_complex: bool = False) -> mx.arra
     return x.astype(mx.float32, stream=mx.cpu if dtype == mx.float64 else None)
 
 
+def as_list(results: Any) -> list[Any]:
+    """A function's one result, or its several."""
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def alias(array: mx.array) -> mx.array:
+    """Another handle on the same array, which `array += 1` leaves as it was."""
+    return array.astype(array.dtype)
+
+
+def dtype_name(dtype: mx.Dtype) -> str:
+    return str(dtype).removeprefix("mlx.core.")
+
+
+def dtype_named(name: str) -> mx.Dtype:
+    dtype = getattr(mx, "bool_" if name == "bool" else name, None)
+    if not isinstance(dtype, mx.Dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype
+
+
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
-
-
-def has_values(*arrays: mx.array) -> bool:
-    """Evaluate the arrays, unless `mx.compile`, `mx.vmap` or conversion is tracing them."""
-    try:
-        mx.eval(*arrays)
-    except ValueError as error:
-        if "function transformations" not in str(error):
-            raise
-        return False
-    return True
 
 
 def evaluate(tree: Any) -> None:

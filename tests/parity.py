@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 
 import mlxbridge
-from mlxbridge.graph.recorder import as_list
+from mlxbridge.arrays import as_list
 from mlxbridge.op import recording
 from mlxbridge.selftest.case import gradient_misses, narrow, wide
 

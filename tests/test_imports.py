@@ -17,15 +17,21 @@ LAYERS = [
     {"lm", "diagnostics"},
     {"runtime"},
     {"coreml"},
+    {"lowering"},
     {"graph", "features"},
     {"signal", "ssm"},
     {"ops"},
+    {"common"},
     {"op"},
     {"msl"},
+    {"accuracy", "internals"},
     {"arrays", "errors", "reference"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
-CONVERSION, FUNCTIONS = {"runtime", "coreml", "graph"}, {"features", "signal", "ssm", "ops"}
+CONVERSION, FUNCTIONS = (
+    {"runtime", "coreml", "lowering", "graph"},
+    {"features", "signal", "ssm", "ops", "common"},
+)
 
 
 def imported_by(part):

@@ -19,7 +19,7 @@ def test_it_passes_here_and_launches_every_kernel():
     assert [str(result) for result in results if not result.passed] == []
     launched = {call.args[0].name for call in launches.call_args_list}
     only_on_gpus = {"ssm_carry"} if mx.default_device() == mx.cpu else set()
-    assert launched == {path.stem for path in SOURCES.glob("*.metal")} - only_on_gpus
+    assert launched == {path.stem for path in SOURCES.rglob("*.metal")} - only_on_gpus
 
 
 @pytest.mark.parametrize("path", PATHS)

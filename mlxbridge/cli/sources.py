@@ -10,8 +10,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.arrays import dtype_named
 from mlxbridge.errors import MLXBridgeError
-from mlxbridge.graph.primitives import dtype_named
 from mlxbridge.runtime import Example
 
 

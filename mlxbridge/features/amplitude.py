@@ -7,12 +7,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.common.precision import in_float32
+from mlxbridge.common.sparse import range_sums
 from mlxbridge.ops.norm import complex_norm_sq, magnitude
-from mlxbridge.ops.precision import in_float32
-from mlxbridge.ops.sparse import range_sums
-from mlxbridge.signal.fourier import hilbert
-from mlxbridge.signal.half_spectrum import rfft
-from mlxbridge.signal.segments import checked_rate
+from mlxbridge.signal.spectral.fourier import hilbert
+from mlxbridge.signal.spectral.half_spectrum import rfft
+from mlxbridge.signal.spectral.segments import checked_rate
 
 # An edge that falls on a bin includes it, though its frequency was rounded on the way here.
 _EDGE_SLACK = 1e-14

@@ -8,13 +8,13 @@ from typing import Literal
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.common.precision import in_float32
+from mlxbridge.common.sparse import SparseMatrix
 from mlxbridge.features.mel import mel_filters
 from mlxbridge.ops.norm import magnitude
-from mlxbridge.ops.precision import in_float32
-from mlxbridge.ops.sparse import SparseMatrix
 from mlxbridge.signal.extension import extend
-from mlxbridge.signal.segments import checked_rate
-from mlxbridge.signal.spectra import Transform
+from mlxbridge.signal.spectral.segments import checked_rate
+from mlxbridge.signal.spectral.spectra import Transform
 from mlxbridge.signal.windows import Window, WindowLike
 
 Log = bool | Literal["db"]

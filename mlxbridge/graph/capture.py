@@ -9,7 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxbridge import op
-from mlxbridge.arrays import evaluate
+from mlxbridge.arrays import alias, as_list, evaluate
 from mlxbridge.errors import ConversionError
 from mlxbridge.graph.custom import CustomFunctions, Mode, NeedsMode
 from mlxbridge.graph.exporter import (
@@ -23,7 +23,7 @@ from mlxbridge.graph.intercept import intercepting, reaching_everywhere
 from mlxbridge.graph.ir import Graph, Node
 from mlxbridge.graph.kernels import call_of
 from mlxbridge.graph.modules import ModuleWatcher, differs
-from mlxbridge.graph.recorder import Recorder, alias, as_list
+from mlxbridge.graph.recorder import Recorder
 from mlxbridge.graph.stand_ins import OPAQUE
 
 FlatFunction = Callable[..., mx.array | Sequence[mx.array]]

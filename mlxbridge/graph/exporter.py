@@ -106,15 +106,6 @@ def kernel_init_values(kernels: Sequence[Node], arrays: Sequence[mx.array]) -> l
     return [values[tuple(kernel.attrs.values())] for kernel in kernels]
 
 
-def under_transform(arrays: Sequence[mx.array]) -> bool:
-    """Whether mx.grad, mx.vmap or mx.compile is tracing any of `arrays`, which only async_eval lets on."""
-    try:
-        mx.async_eval([mx.stop_gradient(x, stream=mx.cpu) for x in arrays])
-    except ValueError:
-        return True
-    return False
-
-
 def same_arrays(first: Sequence[mx.array], second: Sequence[mx.array]) -> list[bool]:
     """For each pair, whether it is known to be one array inside MLX. Python's `is` misses `x += 1`."""
     try:

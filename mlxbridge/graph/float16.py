@@ -10,8 +10,9 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.arrays import HALVES
 from mlxbridge.graph.ir import Graph, Node, Value
-from mlxbridge.graph.primitives import BROADCASTING, HALVES, MOVEMENT, PRODUCTS, UNARY
+from mlxbridge.graph.primitives import BROADCASTING, MOVEMENT, PRODUCTS, UNARY
 
 LARGEST = 65504.0
 SMALLEST_NORMAL = 2.0**-14

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxbridge.graph.recorder import alias
+from mlxbridge.arrays import alias
 
 _UPDATERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxbridge.arrays import dtype_named
 from mlxbridge.graph.ir import Node
-from mlxbridge.graph.primitives import dtype_named
 from mlxbridge.msl import MetalKernel, metal_kernel
 
 _MATH_MODES = ("safe", "relaxed", "fast")

@@ -9,9 +9,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxbridge.arrays import evaluate
+from mlxbridge.arrays import alias, evaluate
 from mlxbridge.graph.exporter import are_casts, same_arrays
-from mlxbridge.graph.recorder import Recorder, Scope, alias
+from mlxbridge.graph.recorder import Recorder, Scope
 
 # The `__call__` of MLX's activation modules is a lambda.
 _METHODS = ("__call__", "<lambda>", "update")

@@ -6,9 +6,8 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import evaluate
+from mlxbridge.arrays import HALVES, evaluate
 from mlxbridge.graph.ir import Node, Value
-from mlxbridge.graph.primitives import HALVES
 from mlxbridge.graph.replay import run_node
 
 _READS_BITS = frozenset({"CustomKernel", "Host", "Quantize", "View"})

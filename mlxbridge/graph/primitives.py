@@ -3,11 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import mlx.core as mx
-
 from mlxbridge.errors import ConversionError
-
-HALVES = (mx.float16, mx.bfloat16)
 
 UNARY = frozenset(
     """Abs ArcCos ArcCosh ArcSin ArcSinh ArcTan ArcTanh AsType Ceil Conjugate Cos Cosh Erf ErfInv Exp Expm1
@@ -123,14 +119,3 @@ def attributes(primitive: str, state: Sequence[Any]) -> dict[str, Any]:
 def frozen(value: Any) -> Any:
     """`value` with its lists as tuples, so that attributes can be hashed."""
     return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
-
-
-def dtype_name(dtype: mx.Dtype) -> str:
-    return str(dtype).removeprefix("mlx.core.")
-
-
-def dtype_named(name: str) -> mx.Dtype:
-    dtype = getattr(mx, "bool_" if name == "bool" else name, None)
-    if not isinstance(dtype, mx.Dtype):
-        raise ValueError(f"{name!r} is not a dtype")
-    return dtype

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlxbridge.arrays import alias
 from mlxbridge.graph.ir import Node, Value
 
 
@@ -89,16 +90,6 @@ class Recorder:
             # An evaluated result is a constant, with no node to replace.
             if results[0] in position and (node := nodes[position[results[0]]]).outputs == results:
                 node.op, node.attrs, node.inputs = op, attrs, tuple(values[inputs])
-
-
-def alias(array: mx.array) -> mx.array:
-    """Another handle on the same array, which `array += 1` leaves as it was."""
-    return array.astype(array.dtype)
-
-
-def as_list(results: Any) -> list[Any]:
-    """A function's one result, or its several."""
-    return list(results) if isinstance(results, list | tuple) else [results]
 
 
 def arrays_in(tree: Any) -> Iterable[mx.array]:

@@ -8,11 +8,11 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxbridge.arrays import as_list
 from mlxbridge.errors import ConversionError
 from mlxbridge.graph import indexing
 from mlxbridge.graph.ir import Graph, Node, Value
 from mlxbridge.graph.kernels import run_kernel
-from mlxbridge.graph.recorder import as_list
 from mlxbridge.graph.stand_ins import HOST_FUNCTIONS
 
 Rule = Callable[..., Any]

@@ -7,10 +7,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxbridge.arrays import evaluate
+from mlxbridge.arrays import HALVES, evaluate
 from mlxbridge.graph.capture import capture
 from mlxbridge.graph.ir import Graph, Node, Value
-from mlxbridge.graph.primitives import BROADCASTING, HALVES, RESHAPES, UNARY
+from mlxbridge.graph.primitives import BROADCASTING, RESHAPES, UNARY
 from mlxbridge.graph.replay import run_node
 
 Shape = tuple[int, ...]

@@ -10,9 +10,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxbridge.arrays import HALVES, alias, as_list
 from mlxbridge.graph.custom import CustomFunctions, Function, held_by
-from mlxbridge.graph.primitives import HALVES
-from mlxbridge.graph.recorder import Recorder, alias, as_list
+from mlxbridge.graph.recorder import Recorder
 
 # Functions that use a primitive which MLX does not export. Each is captured whole, and runs in MLX.
 HOST_FUNCTIONS: dict[str, Any] = {

@@ -4,8 +4,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxbridge.arrays import dtype_name, dtype_named
 from mlxbridge.graph.ir import Graph, Node, Value
-from mlxbridge.graph.primitives import dtype_name, dtype_named, frozen
+from mlxbridge.graph.primitives import frozen
 from mlxbridge.graph.replay import REPLAYABLE, run_node
 
 

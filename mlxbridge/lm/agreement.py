@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.accuracy import error_of
 from mlxbridge.errors import MLXBridgeError
 from mlxbridge.lm.loading import LanguageModel
 from mlxbridge.lm.session import CONTEXT_KEY, Session
 from mlxbridge.runtime import Function, Program
-from mlxbridge.runtime.comparison import error_of
 
 Logits = Iterator[tuple[mx.array, mx.array]]  # the program's and MLX's, a row per token
 

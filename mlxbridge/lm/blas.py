@@ -10,7 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlxbridge.graph.exporter import under_transform
+from mlxbridge.internals.tracers import under_transform
 
 
 def _worth_it(x: mx.array, weight: mx.array) -> bool:

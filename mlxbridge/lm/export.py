@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.accuracy import error_of
 from mlxbridge.errors import ConversionError, MLXBridgeError
 from mlxbridge.lm.cache import Cache, empty_cache, mlx_lm_cache, step
 from mlxbridge.lm.loading import LanguageModel
@@ -14,7 +15,6 @@ from mlxbridge.lm.samples import sample_ids
 from mlxbridge.lm.session import CONTEXT_KEY, Session
 from mlxbridge.lm.tokenizer_files import DIGEST_KEY, digest_of, tokenizer_files
 from mlxbridge.runtime import Example, Program, convert_functions
-from mlxbridge.runtime.comparison import error_of
 
 _CACHE_TOLERANCE = 1e-2  # a GPU may multiply float32 at reduced precision
 

@@ -15,6 +15,7 @@ import mlx.nn as nn
 
 from mlxbridge import ssm
 from mlxbridge.errors import MLXBridgeError
+from mlxbridge.internals.patching import Replacement, patch
 from mlxbridge.lm.loading import mlx_lm_module
 from mlxbridge.ssm.arguments import masked
 
@@ -45,11 +46,7 @@ def patch_mlx_lm() -> ExitStack:
                 f"mlx-lm {metadata.version('mlx-lm')} was not patched, because its code differs from that of "
                 f"mlx-lm {_WRITTEN_FOR} in: {', '.join(strangers)}"
             )
-        undo = ExitStack()
-        for owner, swap in pending:
-            undo.callback(setattr, owner, swap.name, getattr(owner, swap.name))
-            setattr(owner, swap.name, swap.ours)
-        return undo
+        return patch(Replacement(owner, swap.name, swap.ours) for owner, swap in pending)
 
 
 def fingerprint(function: Any) -> str | None:

@@ -18,18 +18,21 @@ MAX_SPECIALISATIONS = 32
 SIMD_WIDTH = 32
 MAX_THREADS = 256  # Metal's own limit depends on the chip and the kernel's registers
 
-_INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
+_COMMON = "common/common.h"
+_INCLUDE = re.compile(r'^#include "([\w/]+\.h)"$', re.MULTILINE)
 
 
 class Kernel:
-    """The body in custom_kernels/NAME.metal, after common.h and the headers that it includes.
+    """The body in custom_kernels/PATH.metal, after common/common.h and the headers that it includes.
 
     A body also sees the constants THREADS (per group) and LANES (per SIMD group). On the CPU both are 1,
     so that loops which stride by them become plain loops. All lanes must reach SIMD functions together.
     """
 
-    def __init__(self, name: str, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        self.name, self.inputs, self.outputs = name, tuple(inputs), tuple(outputs)
+    def __init__(self, path: str, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        self.path = path
+        self.name = path.rpartition("/")[2]
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self._builds: dict[object, Build] = {}
         self._specialised: set[tuple[int, ...]] = set()
         self._lock = threading.Lock()
@@ -44,8 +47,8 @@ class Kernel:
                 headers[included] = headers.get(included) or read(included)
             return _INCLUDE.sub("", text)
 
-        headers["common.h"] = read("common.h")
-        source = read(f"{self.name}.metal")
+        headers[_COMMON] = read(_COMMON)
+        source = read(f"{self.path}.metal")
         return Definition(self.name, self.inputs, self.outputs, source, "".join(headers.values()))
 
     def __call__(

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, cast
 import mlx.core as mx
 
 from mlxbridge.errors import KernelError
+from mlxbridge.internals.patching import Replacement, patch
 from mlxbridge.msl.build import Build, Size3
 from mlxbridge.msl.cuda import CudaBuild
 from mlxbridge.msl.generated import (
@@ -167,11 +168,9 @@ def patch_metal_kernel() -> ExitStack:
 
     Libraries make their kernels on import, so call this first. As a context manager, it is undone on exit.
     """
-    undo = ExitStack()
-    for module, name, value in (
-        (mx.fast, "metal_kernel", metal_kernel),
-        (mx.metal, "is_available", lambda: True),
-    ):
-        undo.callback(setattr, module, name, getattr(module, name))
-        setattr(module, name, value)
-    return undo
+    return patch(
+        [
+            Replacement(mx.fast, "metal_kernel", metal_kernel),
+            Replacement(mx.metal, "is_available", lambda: True),
+        ]
+    )

@@ -9,7 +9,8 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import has_values, host_view
+from mlxbridge.arrays import host_view
+from mlxbridge.internals.tracers import has_values
 from mlxbridge.msl.toolchain import CannotLaunch
 
 # Below this many elements, copying an array in is quicker than waking MLX's stream to make one.

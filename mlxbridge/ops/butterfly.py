@@ -6,12 +6,12 @@ from operator import index
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.sums import long_sum
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
-from mlxbridge.ops.sums import long_sum
 
-_KERNEL = Kernel("fft_butterfly_stage", inputs=("z", "gate", "rev", "tw_re", "tw_im"), outputs=("out",))
-_GRAD = Kernel("fft_butterfly_grad", inputs=(*_KERNEL.inputs, "pull"), outputs=("dz", "dtwiddles"))
+_KERNEL = Kernel("ops/fft_butterfly_stage", inputs=("z", "gate", "rev", "tw_re", "tw_im"), outputs=("out",))
+_GRAD = Kernel("ops/fft_butterfly_grad", inputs=(*_KERNEL.inputs, "pull"), outputs=("dz", "dtwiddles"))
 _ROWS_PER_SHARE = 16
 
 

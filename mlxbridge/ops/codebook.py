@@ -3,11 +3,11 @@
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.matmul import exact_matmul
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
-from mlxbridge.ops.matmul import exact_matmul
 
-_KERNEL = Kernel("nearest_code", inputs=("x", "codes"), outputs=("indices", "distances"))
+_KERNEL = Kernel("ops/nearest_code", inputs=("x", "codes"), outputs=("indices", "distances"))
 _ENOUGH_GROUPS = 2048
 _DISTANCES_AT_ONCE = 1 << 20
 

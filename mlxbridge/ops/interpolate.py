@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
-from mlxbridge.ops.sparse import SparseMatrix
+from mlxbridge.common.sparse import SparseMatrix
 
 
 def interpolate1d(x: ArrayLike, size: int, mode: str = "linear", align_corners: bool = True) -> mx.array:

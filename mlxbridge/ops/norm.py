@@ -3,12 +3,12 @@
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.common.elementwise import THREADS, TILE, groups_for
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
-from mlxbridge.ops.elementwise import THREADS, TILE, groups_for
 
-_KERNEL = Kernel("complex_norm_sq", inputs=("z",), outputs=("out",))
-_GRAD = Kernel("complex_norm_grad", inputs=("z", "sizes", "pull"), outputs=("dz",))
+_KERNEL = Kernel("ops/complex_norm_sq", inputs=("z",), outputs=("out",))
+_GRAD = Kernel("ops/complex_norm_grad", inputs=("z", "sizes", "pull"), outputs=("dz",))
 
 
 def complex_norm_sq(z: ArrayLike) -> mx.array:

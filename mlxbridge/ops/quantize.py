@@ -9,13 +9,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.common.elementwise import THREADS, TILE, groups_for
+from mlxbridge.common.sums import long_sum
+from mlxbridge.common.tables import cached
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
-from mlxbridge.ops.elementwise import THREADS, TILE, groups_for
-from mlxbridge.ops.sums import long_sum
-from mlxbridge.ops.tables import cached
 
-_KERNEL = Kernel("fake_quantize", inputs=("x", "scale", "pull"), outputs=("out", "shares"))
+_KERNEL = Kernel("ops/fake_quantize", inputs=("x", "scale", "pull"), outputs=("out", "shares"))
 _SMALLEST_SCALE = 1e-12
 
 

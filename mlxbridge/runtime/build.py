@@ -11,11 +11,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge import coreml
-from mlxbridge.coreml.lowering import integers
 from mlxbridge.graph import Graph, Node, Value
 from mlxbridge.graph.float16 import with_finite_masks
 from mlxbridge.graph.plan import Part, partition
 from mlxbridge.graph.primitives import MOVEMENT
+from mlxbridge.lowering import integers
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.plan import CoreMLSegment, MLXSegment, Plan
 from mlxbridge.runtime.program import Program

@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from mlxbridge.coreml.runner import probe
 from mlxbridge.errors import ConversionError
-from mlxbridge.graph.exporter import under_transform
+from mlxbridge.internals.tracers import under_transform
 from mlxbridge.runtime import trees
 from mlxbridge.runtime.conversion import check_precision, convert_functions
 from mlxbridge.runtime.function import OutOfBounds

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.accuracy import error_of, on_host
 from mlxbridge.coreml.simulator import Simulator
 from mlxbridge.coreml.stored import PackageError
 from mlxbridge.graph import Graph, Node, replay
@@ -15,7 +16,6 @@ from mlxbridge.graph.float16 import MASKED
 from mlxbridge.graph.precise import run_precisely
 from mlxbridge.graph.replay import steps
 from mlxbridge.runtime.build import Draft
-from mlxbridge.runtime.comparison import error_of, on_host
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.plan import CoreMLSegment, to_features
 from mlxbridge.runtime.report import Divergence

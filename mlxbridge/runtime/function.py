@@ -10,7 +10,7 @@ import numpy as np
 
 from mlxbridge.coreml.runner import SimulatorWarning
 from mlxbridge.errors import MLXBridgeError
-from mlxbridge.graph.exporter import under_transform
+from mlxbridge.internals.tracers import under_transform
 from mlxbridge.runtime import trees
 from mlxbridge.runtime.plan import CoreMLSegment, MLXSegment, Plan
 from mlxbridge.runtime.signature import Signature

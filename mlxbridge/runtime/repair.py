@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import mlx.core as mx
 
+from mlxbridge.accuracy import RESOLUTION, error_of, on_host
 from mlxbridge.coreml.neural_engine import LARGEST_PRODUCT, LARGEST_SLICED
 from mlxbridge.coreml.stored import PackageError
 from mlxbridge.graph import Node
@@ -14,7 +15,6 @@ from mlxbridge.graph.precise import run_precisely
 from mlxbridge.graph.primitives import MOVEMENT
 from mlxbridge.graph.replay import steps
 from mlxbridge.runtime.build import Draft
-from mlxbridge.runtime.comparison import RESOLUTION, error_of, on_host
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.report import Report
 from mlxbridge.runtime.verification import Checker

@@ -11,8 +11,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlxbridge.arrays import dtype_name, dtype_named
 from mlxbridge.errors import ConversionError
-from mlxbridge.graph.primitives import dtype_name, dtype_named
 from mlxbridge.graph.storage import shape_from
 
 _PLAIN = (type(None), bool, int, float, str)

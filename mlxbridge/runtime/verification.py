@@ -8,6 +8,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.accuracy import RESOLUTION, error_of, on_host
+from mlxbridge.arrays import HALVES
 from mlxbridge.coreml.compiled import size_of
 from mlxbridge.coreml.neural_engine import overflow
 from mlxbridge.coreml.reader import Op
@@ -16,10 +18,8 @@ from mlxbridge.coreml.stored import PackageError
 from mlxbridge.graph import Graph, Value, replay
 from mlxbridge.graph.float16 import peak
 from mlxbridge.graph.precise import run_precisely
-from mlxbridge.graph.primitives import HALVES
 from mlxbridge.runtime import trees
 from mlxbridge.runtime.build import Draft
-from mlxbridge.runtime.comparison import RESOLUTION, error_of, on_host
 from mlxbridge.runtime.divergence import first_divergence
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.program import Program

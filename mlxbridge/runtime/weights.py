@@ -11,9 +11,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlxbridge.arrays import alias
 from mlxbridge.graph.custom import held_by
 from mlxbridge.graph.exporter import same_arrays
-from mlxbridge.graph.recorder import alias
 from mlxbridge.graph.stand_ins import MLX_WRAPPERS
 
 # Reads one attribute, item, closure cell or global as it is now.

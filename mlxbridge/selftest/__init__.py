@@ -6,7 +6,7 @@ from functools import partial
 
 import mlx.core as mx
 
-from mlxbridge.graph.primitives import dtype_name
+from mlxbridge.arrays import dtype_name
 from mlxbridge.selftest import conversions, functions
 
 _FUNCTION_LIMITS = {mx.float32: 1e-4, mx.float16: 1e-2, mx.bfloat16: 5e-2}

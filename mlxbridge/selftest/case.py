@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.graph.recorder import as_list
+from mlxbridge.arrays import as_list
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """`scipy.signal` on MLX arrays: differentiable, fast on a GPU, and convertible to Core ML."""
 
-from mlxbridge.signal.convolution import convolve, correlate, fftconvolve, oaconvolve
-from mlxbridge.signal.density import coherence, csd, periodogram, welch
-from mlxbridge.signal.fourier import hilbert, resample
-from mlxbridge.signal.iir import biquad, lfilter, sosfilt
-from mlxbridge.signal.resampling import decimate, resample_poly, upfirdn
-from mlxbridge.signal.short_time import istft, spectrogram, stft
-from mlxbridge.signal.trend import detrend
-from mlxbridge.signal.zero_phase import filtfilt, fir_filtfilt, sosfiltfilt
+from mlxbridge.signal.fir.convolution import convolve, correlate, fftconvolve, oaconvolve
+from mlxbridge.signal.fir.resampling import decimate, resample_poly, upfirdn
+from mlxbridge.signal.iir.causal import biquad, lfilter, sosfilt
+from mlxbridge.signal.iir.zero_phase import filtfilt, fir_filtfilt, sosfiltfilt
+from mlxbridge.signal.spectral.density import coherence, csd, periodogram, welch
+from mlxbridge.signal.spectral.fourier import hilbert, resample
+from mlxbridge.signal.spectral.short_time import istft, spectrogram, stft
+from mlxbridge.signal.spectral.trend import detrend
 
 __all__ = [
     "biquad",

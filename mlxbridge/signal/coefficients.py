@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import ArrayLike, as_float, has_values
+from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.internals.tracers import has_values
 
 Values: TypeAlias = Any  # a NumPy or an MLX array
 

@@ -9,8 +9,8 @@ import mlx.core as mx
 from numpy.lib.array_utils import normalize_axis_index
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.common.matmul import exact_matmul
 from mlxbridge.op import Op, tracer
-from mlxbridge.ops.matmul import exact_matmul
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
-from mlxbridge.ops.tables import cached
+from mlxbridge.common.tables import cached
 
 T = TypeVar("T")
 WindowLike: TypeAlias = str | tuple[Any, ...] | ArrayLike

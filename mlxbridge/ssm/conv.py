@@ -3,15 +3,15 @@
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.sums import long_sum
 from mlxbridge.msl import CannotLaunch, Kernel, Target
 from mlxbridge.op import Arrays, Op
-from mlxbridge.ops.sums import long_sum
 from mlxbridge.ssm.arguments import one_batch_axis, sequence, shaped, shaped_or_zeros
 from mlxbridge.ssm.geometry import THREADS, Output, channel_blocks, pack_width
 
-_CONV = Kernel("causal_conv1d", inputs=("x", "state", "weight", "bias"), outputs=("y", "last"))
+_CONV = Kernel("ssm/causal_conv1d", inputs=("x", "state", "weight", "bias"), outputs=("y", "last"))
 _GRAD = Kernel(
-    "causal_conv1d_grad",
+    "ssm/causal_conv1d_grad",
     inputs=("x", "state", "weight", "bias", "dy", "dlast"),
     outputs=("dx", "dstate", "dfilter"),
 )

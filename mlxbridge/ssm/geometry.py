@@ -14,7 +14,7 @@ ENOUGH_GROUPS = 256
 
 
 def pack_width(target: Target) -> int:
-    """Channels per thread, as in custom_kernels/pack.h."""
+    """Channels per thread, as in custom_kernels/common/pack.h."""
     return 16 if target == "cpu" else 1
 
 

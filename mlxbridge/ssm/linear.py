@@ -7,13 +7,13 @@ import mlx.core as mx
 from numpy.lib.array_utils import normalize_axis_index
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.sums import long_sum
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
-from mlxbridge.ops.sums import long_sum
 from mlxbridge.ssm.geometry import ENOUGH_GROUPS, Output
 
 _KERNEL = Kernel(
-    "linear_scan", inputs=("a", "b", "initial", "ends", "states", "span"), outputs=("h", "extra")
+    "ssm/linear_scan", inputs=("a", "b", "initial", "ends", "states", "span"), outputs=("h", "extra")
 )
 
 _THREADS = 256

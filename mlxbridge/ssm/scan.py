@@ -3,8 +3,8 @@
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.matmul import exact_matmul
 from mlxbridge.op import Arrays, Op
-from mlxbridge.ops.matmul import exact_matmul
 from mlxbridge.ssm import scan_kernels
 from mlxbridge.ssm.arguments import (
     masked,

@@ -1,4 +1,4 @@
-"""The Mamba-2 scan as kernel launches; custom_kernels/ssm_chunk.h gives the method."""
+"""The Mamba-2 scan as kernel launches; custom_kernels/ssm/ssm_chunk.h gives the method."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,24 +6,26 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxbridge.arrays import ceil_div
+from mlxbridge.common.sums import long_sum
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays
-from mlxbridge.ops.sums import long_sum
 from mlxbridge.ssm.geometry import ENOUGH_GROUPS, THREADS, Output
 
-_SCORES = Kernel("ssm_scores", inputs=("b", "c"), outputs=("scores",))
-_STATES = Kernel("ssm_states", inputs=("keys", "values", "dt", "a", "initial"), outputs=("starts", "last"))
-_CARRY = Kernel("ssm_carry", inputs=("added", "kept", "initial"), outputs=("starts", "last"))
+_SCORES = Kernel("ssm/ssm_scores", inputs=("b", "c"), outputs=("scores",))
+_STATES = Kernel(
+    "ssm/ssm_states", inputs=("keys", "values", "dt", "a", "initial"), outputs=("starts", "last")
+)
+_CARRY = Kernel("ssm/ssm_carry", inputs=("added", "kept", "initial"), outputs=("starts", "last"))
 _OUTPUTS = Kernel(
-    "ssm_outputs",
+    "ssm/ssm_outputs",
     inputs=("queries", "values", "scores", "starts", "dt", "a", "d", "partner"),
     outputs=("out", "dots"),
 )
 _SCORES_GRAD = Kernel(
-    "ssm_scores_grad", inputs=("x", "dy", "dt", "a", "teams", "groups"), outputs=("dscores",)
+    "ssm/ssm_scores_grad", inputs=("x", "dy", "dt", "a", "teams", "groups"), outputs=("dscores",)
 )
 _QUERIES_GRAD = Kernel(
-    "ssm_queries_grad", inputs=("keys", "partner", "dscores", "starts", "dt", "a"), outputs=("dqueries",)
+    "ssm/ssm_queries_grad", inputs=("keys", "partner", "dscores", "starts", "dt", "a"), outputs=("dqueries",)
 )
 
 # As in ssm_chunk.h and tile.h.

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, ceil_div
+from mlxbridge.common.sums import long_sum
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
-from mlxbridge.ops.sums import long_sum
 from mlxbridge.ssm import linear
 from mlxbridge.ssm.arguments import (
     masked,
@@ -21,13 +21,13 @@ from mlxbridge.ssm.arguments import (
 from mlxbridge.ssm.geometry import THREADS, Output, channel_blocks, pack_width
 
 _SUMMARY = Kernel(
-    "selective_summary", inputs=("inputs", "dt", "mixers", "initial", "a"), outputs=("kept", "added")
+    "ssm/selective_summary", inputs=("inputs", "dt", "mixers", "initial", "a"), outputs=("kept", "added")
 )
 _SCAN = Kernel(
-    "selective_scan", inputs=("x", "dt", "b", "c", "initial", "a", "d", "ends"), outputs=("y", "last")
+    "ssm/selective_scan", inputs=("x", "dt", "b", "c", "initial", "a", "d", "ends"), outputs=("y", "last")
 )
 _GRAD = Kernel(
-    "selective_scan_grad",
+    "ssm/selective_scan_grad",
     inputs=("x", "dt", "b", "c", "initial", "a", "d", "dy", "dlast", "ends", "dends"),
     outputs=("dx", "ddt", "dmixers", "dinitial", "da", "dd"),
 )

@@ -6,22 +6,24 @@ from functools import lru_cache
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.sums import long_sum
+from mlxbridge.common.tables import cached
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
-from mlxbridge.ops.sums import long_sum
-from mlxbridge.ops.tables import cached
 from mlxbridge.ssm.arguments import Shape, rates, require_groups, require_shape
 from mlxbridge.ssm.geometry import THREADS, Output
 
 Limits = tuple[float, float]
 
 _KERNEL = Kernel(
-    "ssm_step",
+    "ssm/ssm_step",
     inputs=("x", "a", "b", "c", "dt", "state", "d", "dt_bias", "limits"),
     outputs=("y", "state_out"),
 )
 _GRAD = Kernel(
-    "ssm_step_grad", inputs=(*_KERNEL.inputs, "dy", "dlast"), outputs=("dx", "dstate", "dmixers", "drates")
+    "ssm/ssm_step_grad",
+    inputs=(*_KERNEL.inputs, "dy", "dlast"),
+    outputs=("dx", "dstate", "dmixers", "drates"),
 )
 
 

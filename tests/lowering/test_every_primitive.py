@@ -6,7 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
-from mlxbridge.coreml.lowering.table import COMPLEX_RULES, IN_MLX, RULES
+from mlxbridge.lowering.table import COMPLEX_RULES, IN_MLX, RULES
 
 
 def gradient(fn):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from parity import Case, assert_close, on_path, parity, wide
 
-from mlxbridge.ops.matmul import exact_matmul
+from mlxbridge.common.matmul import exact_matmul
 
 RNG = np.random.default_rng(0)
 SHAPES = [((3, 64, 96), (96, 32)), ((64, 96), (2, 96, 32)), ((2, 1, 64, 96), (3, 96, 32))]

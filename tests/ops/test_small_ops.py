@@ -7,8 +7,8 @@ from parity import Case, assert_close, on_path, parity, wide
 
 import mlxbridge
 from mlxbridge import ops
-from mlxbridge.ops import tables
-from mlxbridge.ops.sums import long_sum
+from mlxbridge.common import tables
+from mlxbridge.common.sums import long_sum
 from mlxbridge.reference import ops as reference
 
 RNG = np.random.default_rng(0)

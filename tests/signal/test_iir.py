@@ -10,7 +10,7 @@ from parity import Case, assert_close, on_path, parity, wide
 import mlxbridge
 from mlxbridge import signal
 from mlxbridge.op import recording
-from mlxbridge.signal.design import design
+from mlxbridge.signal.iir.design import design
 
 SOS = scipy.cheby1(4, 1, 0.3, output="sos")
 B, A = scipy.butter(3, 0.2)

@@ -13,10 +13,10 @@ from parity import Case, assert_close, on_path, parity, wide
 
 import mlxbridge
 from mlxbridge import features, signal
-from mlxbridge.signal.frames import frame
-from mlxbridge.signal.half_spectrum import inverse_rfft
-from mlxbridge.signal.spectra import Transform
-from mlxbridge.signal.tile_fft import SIZES
+from mlxbridge.signal.spectral.frames import frame
+from mlxbridge.signal.spectral.half_spectrum import inverse_rfft
+from mlxbridge.signal.spectral.spectra import Transform
+from mlxbridge.signal.spectral.tile_fft import SIZES
 
 RNG = np.random.default_rng(0)
 

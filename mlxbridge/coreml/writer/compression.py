@@ -8,9 +8,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ceil_div
-from mlxbridge.coreml.packed import Packed
 from mlxbridge.coreml.tools import import_coremltools
 from mlxbridge.coreml.writer.tensors import Tensor, converted
+from mlxbridge.lowering.packed import Packed
 
 # "keep" leaves MLX's quantised weights at their size. Without it they are expanded, since the Neural
 # Engine cannot run a scale for each group. The others are forms that it runs.

@@ -4,11 +4,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from mlxbridge.coreml.lowering import Lowered
-from mlxbridge.coreml.mil import Var
 from mlxbridge.coreml.rules import legal_name
 from mlxbridge.coreml.writer.tensors import Tensor, inline_message, type_message
 from mlxbridge.coreml.writer.weights import Stored, Weights
+from mlxbridge.lowering import Lowered
+from mlxbridge.lowering.expr import Var
 
 OPSET = "CoreML8"
 

@@ -9,8 +9,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from mlxbridge.coreml.lowering import lower
-from mlxbridge.coreml.mil import Var
 from mlxbridge.coreml.rules import check_package, legal_name
 from mlxbridge.coreml.tools import schema
 from mlxbridge.coreml.writer.compression import COMPRESSIONS
@@ -18,6 +16,8 @@ from mlxbridge.coreml.writer.function import FunctionWriter
 from mlxbridge.coreml.writer.tensors import WEIGHT_FILE, WeightFile
 from mlxbridge.coreml.writer.weights import WeightReport, Weights
 from mlxbridge.graph import Graph
+from mlxbridge.lowering import lower
+from mlxbridge.lowering.expr import Var
 
 # iOS 18 and macOS 15, the first with several functions in a package.
 _SPECIFICATION_VERSION = 9

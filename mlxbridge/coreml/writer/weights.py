@@ -9,10 +9,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import host_view
-from mlxbridge.coreml.mil import Var
-from mlxbridge.coreml.packed import Packed
 from mlxbridge.coreml.writer.compression import SMALLEST_COMPRESSED, Encoding, compressed, kept
 from mlxbridge.coreml.writer.tensors import NUMPY_TYPES, WeightFile, converted
+from mlxbridge.lowering.expr import Var
+from mlxbridge.lowering.packed import Packed
 
 
 @dataclass(frozen=True)

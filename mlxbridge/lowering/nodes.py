@@ -1,0 +1,84 @@
+"""Lowers one node: its operands in the right dtypes, its rule, and its results as MLX would hold them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from mlxbridge.graph import Node, Value
+from mlxbridge.lowering import expr, integers
+from mlxbridge.lowering.expr import Var
+from mlxbridge.lowering.pairs import Complex, partwise
+from mlxbridge.lowering.table import COMPLEX_RULES, IN_MLX, RULES, Unsupported
+
+Tensor = Var | Complex
+
+# Which operand of a node is a layer's weight.
+_WEIGHTS = {"Convolution": 1, "Gather": 0, "GatherMM": 1, "Linear": 1}
+# Their constant integers are packed bits, not numbers.
+_QUANTISED = frozenset({"Dequantize", "GatherQMM", "QuantizedMatmul"})
+
+
+def lowered_dtype(dtype: mx.Dtype, floats: str) -> str:
+    return "bool" if dtype == mx.bool_ else "int32" if mx.issubdtype(dtype, mx.integer) else floats
+
+
+def tensor_for(value: Value, known: Mapping[Value, Tensor], floats: str) -> Tensor:
+    """A constant, or a variable that is `known`, with `floats` as the dtype of any floats."""
+    dtype = lowered_dtype(value.dtype, floats)
+    if value.data is None:
+        return partwise(expr.cast, known[value], dtype)
+    if value.dtype != mx.complex64:
+        return expr.constant(value.data, dtype)
+    re, im = expr.constant(value.data.real, dtype), value.data.imag
+    return Complex(re, expr.constant(im, dtype)) if im.any() else Complex.real(re)
+
+
+def lower_node(node: Node, known: Mapping[Value, Tensor], floats: str) -> list[Tensor]:
+    """Raises Unsupported if Core ML cannot run the node."""
+    rule = _rule(node)
+    operands = [tensor_for(value, known, floats) for value in node.inputs]
+    if node.op == "Broadcast" and node.inputs[0].is_constant:
+        # It may be packed bits, so whether it fits int32 is for its readers to say.
+        return [rule(node, *operands)]
+    for value, x in zip(node.inputs, operands, strict=True):
+        if isinstance(x, Var) and value.dtype in integers.WIDE and not _is_packed(node, x):
+            integers.require_fit(x.bounds, value.dtype)
+    if (at := _WEIGHTS.get(node.op)) is not None and not node.float32:
+        weight = operands[at]
+        if isinstance(weight, Var) and weight.is_constant and weight.is_float:
+            operands[at] = replace(weight, is_weight=True)
+    results = rule(node, *operands, **node.attrs)
+    results = results if isinstance(results, list) else [results]
+    return [partwise(_settled, y, value, floats) for y, value in zip(results, node.outputs, strict=True)]
+
+
+def _is_packed(node: Node, x: Var) -> bool:
+    return node.op in _QUANTISED and x.unrepeated.is_constant
+
+
+def _rule(node: Node) -> Any:
+    dtypes = {value.dtype for value in node.inputs + node.outputs}
+    if node.op in IN_MLX:
+        raise Unsupported(IN_MLX[node.op])
+    if mx.float64 in dtypes:
+        raise Unsupported("Core ML has no float64")
+    if not all(value.size for value in node.inputs + node.outputs):
+        raise Unsupported("Core ML has no empty tensors")
+    if mx.complex64 in dtypes and node.op in COMPLEX_RULES:
+        return COMPLEX_RULES[node.op]
+    if node.op not in RULES or mx.complex64 in dtypes:
+        raise Unsupported(f"Core ML has no op for it{' on complex values' if node.op in RULES else ''}")
+    return RULES[node.op]
+
+
+def _settled(y: Var, value: Value, floats: str) -> Var:
+    """A float keeps the dtype that its rule chose, until a reader asks for another."""
+    dtype = lowered_dtype(value.dtype, y.dtype if y.is_float else floats)
+    y = expr.broadcast(expr.cast(y, dtype), value.shape)
+    if dtype != "int32":
+        return y
+    if value.dtype in integers.WIDE and value.bounds:
+        y = expr.bounded(y, value.bounds)
+    return integers.wrapped(y, value.dtype)

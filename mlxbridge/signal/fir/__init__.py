@@ -1,0 +1,1 @@
+"""Convolution and resampling, with filters of finite length."""

@@ -1,0 +1,179 @@
+"""Changing the sample rate through a filter."""
+
+import operator
+from collections.abc import Callable, Hashable
+from math import gcd
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.sums import long_sum
+from mlxbridge.common.tables import cached
+from mlxbridge.signal.coefficients import Frozen, Values, padded, unrounded, vector
+from mlxbridge.signal.extension import MODES, extend
+from mlxbridge.signal.fir.polyphase import Rate, polyphase
+from mlxbridge.signal.iir.causal import lfilter, sosfilt
+from mlxbridge.signal.iir.offset import following_fixed
+from mlxbridge.signal.iir.zero_phase import filtfilt, sosfiltfilt
+from mlxbridge.signal.rows import kept_in_float32, signal_rows
+from mlxbridge.signal.windows import WindowLike, hashable, is_named
+
+# The filter has 20 taps for each unit of the larger factor.
+_MAX_FACTOR = 1 << 20
+
+_BACKGROUNDS: dict[str, Callable[[mx.array], mx.array]] = {
+    "maximum": lambda x: x.max(axis=1),
+    "mean": lambda x: long_sum(x) / x.shape[1],
+    "median": lambda x: mx.sort(x)[:, (x.shape[1] - 1) // 2 : x.shape[1] // 2 + 1].mean(axis=1),
+    "minimum": lambda x: x.min(axis=1),
+}
+
+
+@kept_in_float32
+def upfirdn(
+    h: ArrayLike,
+    x: ArrayLike,
+    up: int = 1,
+    down: int = 1,
+    axis: int = -1,
+    mode: str = "constant",
+    cval: float = 0,
+) -> mx.array:
+    """Upsample, apply the FIR filter `h`, and downsample, as `scipy.signal.upfirdn`."""
+    taps, (up, down) = unrounded(h, "h"), _factors(up, down)
+    if taps.ndim != 1 or taps.size == 0:
+        raise ValueError("h must be 1-D with non-zero length")
+    rows, restore = signal_rows(x, axis)
+    size = max(((rows.shape[1] - 1) * up + taps.size - 1) // down + 1, 0)
+    return restore(_filter_extended(rows, taps, Rate(up, down, 0, size), mode.lower(), cval))
+
+
+@kept_in_float32
+def resample_poly(
+    x: ArrayLike,
+    up: int,
+    down: int,
+    axis: int = 0,
+    window: WindowLike = ("kaiser", 5.0),
+    padtype: str = "constant",
+    cval: float | None = None,
+) -> mx.array:
+    """Resample by `up / down` with a zero-phase low-pass filter, as `scipy.signal.resample_poly`."""
+    up, down = _factors(up, down)
+    if cval is not None and padtype != "constant":
+        raise ValueError(f"cval has no effect when padtype is {padtype!r}")
+    if padtype not in (*_BACKGROUNDS, *MODES):
+        raise ValueError(f"padtype must be one of: {', '.join((*_BACKGROUNDS, *MODES))}")
+    common = gcd(up, down)
+    up, down = up // common, down // common
+    rows, restore = signal_rows(x, axis)
+    if up == down:
+        return restore(rows)
+    if is_named(window) or isinstance(window, int | float):
+        (taps,), delay = _low_pass(up, down, hashable(window)), 10 * max(up, down)
+    else:
+        given = vector(window, "window")
+        delay = (given.size - 1) // 2
+        taps = padded(given * up, _lead(delay, down), 0)
+    rate = Rate(up, down, delay + _lead(delay, down), ceil_div(rows.shape[1] * up, down))
+    if padtype not in _BACKGROUNDS:
+        return restore(_filter_extended(rows, taps, rate, padtype, cval or 0))
+    if not rows.size:
+        return restore(polyphase(rows, taps, rate))
+    background = _BACKGROUNDS[padtype](rows)[:, None]
+    if isinstance(taps, mx.array):
+        return restore(polyphase(rows - background, taps, rate) + background)
+    held, fixed = mx.stop_gradient(background), taps if isinstance(taps, Frozen) else Frozen.of(taps)
+    y = polyphase(rows - held, taps, rate) + held
+    return restore(following_fixed(y, background, _shortfall, fixed, rate, rows.shape[1]))
+
+
+@cached
+def _shortfall(taps: Frozen, rate: Rate, length: int) -> mx.array:
+    """By how much the filter misses one, for a row of ones. The offset is a whole number of outputs."""
+    from scipy.signal import upfirdn
+
+    y = upfirdn(taps.thaw(), np.ones(length), rate.up, rate.down)[rate.offset // rate.down :][: rate.size]
+    return as_float(1 - padded(y, 0, rate.size - y.size), "window", allow_complex=True)
+
+
+def decimate(
+    x: ArrayLike, q: int, n: int | None = None, ftype: Any = "iir", axis: int = -1, zero_phase: bool = True
+) -> mx.array:
+    """Keep every `q`-th sample after an anti-aliasing filter, as `scipy.signal.decimate`."""
+    q, n = operator.index(q), None if n is None else operator.index(n)
+    if q < 1:
+        raise ValueError(f"q must be >= 1, got {q}")
+    rows, restore = signal_rows(x, axis)
+    coefficients = _anti_alias(q, n, ftype) if isinstance(ftype, str) else _coefficients_of(ftype)
+    if len(coefficients) == 2:
+        return restore((filtfilt if zero_phase else lfilter)(*coefficients, rows)[:, ::q])
+    if coefficients[0].ndim == 2:
+        return restore((sosfiltfilt if zero_phase else sosfilt)(coefficients[0], rows)[:, ::q])
+    if zero_phase:
+        return restore(resample_poly(rows, 1, q, axis=1, window=coefficients[0]))
+    return restore(polyphase(rows, coefficients[0], Rate(1, q, 0, ceil_div(rows.shape[1], q))))
+
+
+def _factors(up: int, down: int) -> tuple[int, int]:
+    for name, factor in (("up", up), ("down", down)):
+        if factor != int(factor):
+            raise ValueError(f"{name} must be an integer")
+    if up < 1 or down < 1:
+        raise ValueError("up and down must be >= 1")
+    return int(up), int(down)
+
+
+def _filter_extended(x: mx.array, taps: Values | Frozen, rate: Rate, mode: str, cval: float) -> mx.array:
+    if mode == "constant" and cval == 0:
+        return polyphase(x, taps, rate)
+    last = ((rate.size - 1) * rate.down + rate.offset) // rate.up
+    before, after = (taps.shape[0] - 1) // rate.up, max(last + 1 - x.shape[1], 0)
+    shifted = rate._replace(offset=rate.offset + before * rate.up)
+    return polyphase(extend(x, before, after, mode, cval) if x.size else x, taps, shifted)
+
+
+def _lead(delay: int, down: int) -> int:
+    """SciPy delays the filter to a whole number of outputs, and a NaN reaches as far as those zeros do."""
+    return down - delay % down
+
+
+@cached
+def _low_pass(up: int, down: int, window: Hashable) -> tuple[Frozen]:
+    from scipy.signal import firwin
+
+    if max(up, down) > _MAX_FACTOR:
+        raise ValueError(
+            f"{up}/{down} is past the limit of {_MAX_FACTOR} for each factor: use a nearby fraction"
+        )
+    delay = 10 * max(up, down)
+    taps = up * firwin(2 * delay + 1, 1 / max(up, down), window=window)
+    return (Frozen.of(padded(taps, _lead(delay, down), 0)),)
+
+
+@cached
+def _anti_alias(q: int, order: int | None, kind: str) -> tuple[np.ndarray, ...]:
+    """Taps or second-order sections."""
+    from scipy.signal import cheby1, firwin
+
+    if kind == "fir":
+        return (firwin((20 * q if order is None else order) + 1, 1 / q, window="hamming"),)
+    if kind == "iir":
+        return (cheby1(8 if order is None else order, 0.05, 0.8 / q, output="sos"),)
+    raise ValueError(f"invalid ftype {kind!r}: it must be 'iir', 'fir' or a dlti system")
+
+
+def _coefficients_of(system: Any) -> tuple[np.ndarray, ...]:
+    """Taps, second-order sections or (b, a), as SciPy chooses: the default padding depends on it."""
+    from scipy.signal import dlti, zpk2sos
+
+    if not isinstance(system, dlti):
+        raise ValueError(f"invalid ftype {system!r}: it must be 'iir', 'fir' or a dlti system")
+    roots, ratio = system.to_zpk(), system.to_tf()
+    if len(roots.poles) == 0:
+        return (ratio.num / ratio.den,)
+    if np.iscomplex(roots.poles).any() or np.iscomplex(roots.gain):
+        return ratio.num, ratio.den
+    return (zpk2sos(roots.zeros, roots.poles, roots.gain),)
