@@ -5,7 +5,9 @@
 #define MSL_CHECK
 #define MSL_CONSTANT __global
 #define MSL_DEVICE __attribute__((address_space(101)))
+#ifndef MSL_THREAD
 #define MSL_THREAD __private
+#endif
 #define MSL_THREADGROUP __attribute__((address_space(103)))
 #define MSL_THREADGROUP_VARIABLE(name, type) MSL_THREADGROUP type& name = *(MSL_THREADGROUP type*)0
 

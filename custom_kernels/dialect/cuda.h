@@ -9,6 +9,7 @@
 #define MSL_THREADGROUP_VARIABLE(name, type) __shared__ __align__(16) type name
 #define MSL_VECTOR_ALIGNMENT(element, vector) (vector)
 #define MSL_FAST_SHUFFLES 1
+#define MSL_LANES 32
 
 namespace msl::detail {
 
@@ -47,6 +48,13 @@ MSL_INLINE unsigned active_lanes() {
 #endif
 }
 
+MSL_INLINE unsigned lane_index() {
+  unsigned lane;
+  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
+MSL_INLINE void require(bool, const char*, int) {}
 MSL_INLINE void barrier(int, int) { __syncthreads(); }
 MSL_INLINE void simd_barrier(int, int) { __syncwarp(active_lanes()); }
 
@@ -56,7 +64,7 @@ struct Lanes {
   T mine;
   unsigned active, lane;
 
-  MSL_INLINE Lanes(T value, int) : mine(value), active(active_lanes()) { asm("mov.u32 %0, %%laneid;" : "=r"(lane)); }
+  MSL_INLINE Lanes(T value, int) : mine(value), active(active_lanes()), lane(lane_index()) {}
 
   MSL_INLINE T operator[](unsigned from) const {
     return moved([&](unsigned word) { return __shfl_sync(active, word, from); });
@@ -114,4 +122,4 @@ MSL_INLINE float reciprocal_root(float x) { return rsqrtf(x); }
 
 }  // namespace msl::detail
 
-#include "stdlib.h"
+#include "library.h"

@@ -28,6 +28,7 @@ struct Services {
   void (*barrier)(int fences, int line);
   void (*simd_barrier)(int fences, int line);
   unsigned (*exchange)(const void* mine, void* all, int bytes, int line, unsigned* lane);
+  unsigned (*lane_index)();
   void (*enter)(bool taken);
   void (*leave)();
   void* (*threadgroup_memory)(int id, unsigned long bytes, const char* name);

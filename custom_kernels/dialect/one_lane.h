@@ -4,6 +4,7 @@
 #include "host_math.h"
 #include "place.h"
 
+#define MSL_LANES 1
 #define MSL_PRAGMA(text) _Pragma(#text)
 #define SIMD_LOOP MSL_PRAGMA(omp simd)
 #define SIMD_SUM_LOOP(...) MSL_PRAGMA(omp simd reduction(+ : __VA_ARGS__))
@@ -14,6 +15,8 @@
 
 namespace msl::detail {
 
+MSL_INLINE unsigned lane_index() { return 0; }
+template <class Text> MSL_INLINE void require(bool, Text, int) {}
 MSL_INLINE void barrier(int, int) {}
 MSL_INLINE void simd_barrier(int, int) {}
 
@@ -33,4 +36,4 @@ MSL_INLINE unsigned compare_and_swap(unsigned* word, unsigned expected, unsigned
 
 }  // namespace msl::detail
 
-#include "stdlib.h"
+#include "library.h"

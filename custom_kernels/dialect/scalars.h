@@ -1,4 +1,4 @@
-// MSL's scalar types, their limits and type traits.
+// MSL's scalar types and constants.
 #pragma once
 
 #define INFINITY __builtin_bit_cast(float, 0x7f800000u)
@@ -182,34 +182,6 @@ MSL_INLINE constexpr auto arm(T value) {
 }  // namespace detail
 
 namespace metal {
-
-template <class T> constexpr bool is_integral_v = detail::integral<T>;
-template <class T> constexpr bool is_floating_point_v = detail::floating<T>;
-template <class T> constexpr bool is_arithmetic_v = detail::scalar<T>;
-template <class T> constexpr bool is_unsigned_v = detail::one_of<T, bool, uchar, ushort, uint, ulong>;
-template <class T> constexpr bool is_signed_v = is_arithmetic_v<T> && !is_unsigned_v<T>;
-
-template <class T>
-struct numeric_limits {
-  static constexpr T max() { return T(~0ul >> (64 - 8 * sizeof(T) + is_signed_v<T>)); }
-  static constexpr T min() { return is_signed_v<T> ? T(-max() - 1) : T(0); }
-  static constexpr T lowest() { return min(); }
-};
-
-#define MSL_FLOAT_LIMITS(T, largest, smallest, step)        \
-  template <>                                               \
-  struct numeric_limits<T> {                                \
-    static constexpr T max() { return T(largest); }         \
-    static constexpr T min() { return T(smallest); }        \
-    static constexpr T lowest() { return T(-largest); }     \
-    static constexpr T epsilon() { return T(step); }        \
-    static constexpr T infinity() { return T(INFINITY); }   \
-    static constexpr T quiet_NaN() { return T(NAN); }       \
-  };
-MSL_FLOAT_LIMITS(float, FLT_MAX, FLT_MIN, FLT_EPSILON)
-MSL_FLOAT_LIMITS(half, 65504.0f, 0x1p-14f, 0x1p-10f)
-MSL_FLOAT_LIMITS(bfloat, 0x1.fep127f, FLT_MIN, 0x1p-7f)
-#undef MSL_FLOAT_LIMITS
 
 template <class T, size_t N>
 struct array {

@@ -5,6 +5,7 @@
 #include "host_math.h"
 #include "launch.h"
 
+#define MSL_LANES 32
 #define MSL_UNWATCHED __attribute__((no_sanitize("thread")))
 #define MSL_THREADGROUP_VARIABLE(name, type) \
   type& name = *(type*)::msl::detail::services->threadgroup_memory(__COUNTER__, sizeof(type), #name)
@@ -16,6 +17,8 @@ namespace msl::detail {
 
 static const Services* services;
 
+MSL_INLINE unsigned lane_index() { return services->lane_index(); }
+MSL_INLINE void require(bool holds, const char* otherwise, int line) { if (!holds) services->fail(otherwise, line); }
 MSL_INLINE void barrier(int fences, int line) { services->barrier(fences, line); }
 MSL_INLINE void simd_barrier(int fences, int line) { services->simd_barrier(fences, line); }
 
@@ -72,4 +75,4 @@ MSL_HOOK void __ubsan_handle_divrem_overflow(void* at, void*, void*) {
 #include "sanitizer_hooks.h"
 #endif
 
-#include "stdlib.h"
+#include "library.h"

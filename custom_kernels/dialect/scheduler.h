@@ -30,7 +30,7 @@ namespace msl::detail {
 namespace msl::detail {
 
 constexpr unsigned WIDTH = 32;
-constexpr size_t STACK_BYTES = 1 << 20, GUARD_BYTES = 1 << 16;
+constexpr size_t STACK_BYTES = 1 << 20, GUARD_BYTES = 1 << 16, ENTRY_BYTES = 1 << 12;
 
 // Mirrored by `_Job` in mlxbridge/msl/host.py.
 struct Job {
@@ -102,9 +102,10 @@ static void add_fiber(Scheduler& s) {
   s.current->stack = (char*)stack;
   ucontext_t start;
   getcontext(&start);
-  start.uc_stack.ss_sp = stack;
+  // Apple's makecontext zeroes all that it is given. So it gets the top alone, and the stack grows on from there.
+  start.uc_stack.ss_size = ENTRY_BYTES;
   // Stacks that all start at one alignment would fight over the same few cache sets.
-  start.uc_stack.ss_size = STACK_BYTES - s.fibers.size() % 64 * 448;
+  start.uc_stack.ss_sp = (char*)stack + STACK_BYTES - ENTRY_BYTES - s.fibers.size() % 64 * 448;
   start.uc_link = nullptr;
   makecontext(&start, fiber_main, 0);
   if (!_setjmp(s.context)) setcontext(&start);
@@ -190,6 +191,7 @@ static const Services SERVICES = {
       *lane = s.current->place.index % WIDTH;
       return s.active;
     },
+    [] { return scheduler.current->place.index % WIDTH; },
     [](bool taken) {
       Fiber& fiber = *scheduler.current;
       fiber.depth += 1;

@@ -10,6 +10,8 @@
 
 namespace msl::detail {
 
+constexpr int UNKNOWN_LINE = -1;  // for an operator, which can take no default argument
+
 // Folds, in order, the values of the active lanes that `wanted` selects.
 template <class T, class Op>
 MSL_INLINE T fold(const Lanes<T>& lanes, uint wanted, T empty, Op op) {

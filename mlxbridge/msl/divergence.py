@@ -5,10 +5,11 @@ On a GPU, lanes that take different branches meet again where the branch ends. F
 
 import re
 
-from mlxbridge.msl.tokens import Tokens
+from mlxbridge.msl.tokens import Body, Tokens
 
 SIMD_FUNCTION = re.compile(
-    r"simdgroup_barrier|(simd|quad)_(sum|product|min|max|and|or|xor|any|all|ballot|is_first"
+    r"simdgroup_(barrier|load|store|multiply|multiply_accumulate)"
+    r"|(simd|quad)_(sum|product|min|max|and|or|xor|any|all|ballot|is_first"
     r"|active_threads_mask|(prefix|shuffle|broadcast)\w*)"
 )
 
@@ -21,6 +22,7 @@ def mark_divergence(tokens: Tokens) -> None:
             names.add(body.name)
             if not body.is_macro:
                 tokens[body.start].after += " MSL_SCOPE;"
+                _drop_constexpr(tokens, body)
     ends_of_do = {tokens.past_statement(i + 1) for i in tokens.find(("do",))}
     for i in tokens.find(("if", "for", "while", "do", "switch")):
         word = tokens.word(i)
@@ -32,6 +34,13 @@ def mark_divergence(tokens: Tokens) -> None:
             tokens[i].before = "MSL_LOOP " + tokens[i].before
         if word in ("if", "for", "while"):
             _scope_condition(tokens, i)
+
+
+def _drop_constexpr(tokens: Tokens, body: Body) -> None:
+    """Metal lets a constexpr function call SIMD functions, but C++ lets it hold no scope."""
+    for token in tokens.items[body.head : body.start]:
+        if token.word == "constexpr":
+            token.text = ""
 
 
 def _scope_condition(tokens: Tokens, i: int) -> None:

@@ -63,12 +63,12 @@ class Tokens:
             line += text.count("\n")
         self._trailing = space
         self._partner: dict[int, int] = {}
-        self._enclosing: list[str] = []
+        self._openers: list[int] = []
         opened: list[int] = []
         for i, token in enumerate(self.items):
             if opened and token.word == _CLOSERS[self.word(opened[-1])]:
                 self._partner[opened.pop()] = i
-            self._enclosing.append(self.word(opened[-1]) if opened else "")
+            self._openers.append(opened[-1] if opened else -1)
             if token.word in _CLOSERS:
                 opened.append(i)
 
@@ -88,9 +88,18 @@ class Tokens:
     def find(self, words: Collection[str]) -> Iterator[int]:
         return (i for i, token in enumerate(self.items) if token.word in words)
 
+    def opener(self, i: int) -> int:
+        """The position of the innermost bracket that is open at `i`, or -1."""
+        return self._openers[i]
+
     def enclosing(self, i: int) -> str:
-        """The innermost bracket that is open at `i`, or ""."""
-        return self._enclosing[i]
+        """That bracket itself, or ""."""
+        return self.word(self.opener(i))
+
+    def is_member(self, i: int) -> bool:
+        """Whether the declaration at `i` is in a struct, and not in a namespace or at the top."""
+        scope = self.opener(i)
+        return scope >= 0 and "namespace" not in self.words(self.start_of_specifiers(scope), scope)
 
     def past(self, i: int) -> int:
         """The position after the token at `i`, or after the bracket or template arguments that it opens."""
@@ -136,6 +145,11 @@ class Tokens:
         """Whether the address space at `i` is a variable's own, not that of what a pointer points to."""
         end = self.end_of_specifiers(i)
         return end > i + 1 and self.word(end) in ("=", ";", ",", "[", "{") and self.enclosing(i) != "("
+
+    def template_structs(self) -> list[tuple[int, int]]:
+        """Where each `template <...> struct ...;` starts and stops."""
+        starts = [i for i in self.find(("template",)) if self.word(self.past(i + 1)) in ("struct", "class")]
+        return [(i, self.seek(i, (";",)) + 1) for i in starts]
 
     def bodies(self) -> list[Body]:
         """The functions, member functions and macros, in order. The last is the kernel."""

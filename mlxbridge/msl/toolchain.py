@@ -48,6 +48,11 @@ class Compiler:
     flags: tuple[str, ...] = ()  # that it needs in order to generate right code
 
     def run(self, arguments: Sequence[str | Path], source: str = "", kernel: Generated | None = None) -> None:
+        if log := self.errors(arguments, source):
+            raise first_error(log, kernel)
+
+    def errors(self, arguments: Sequence[str | Path], source: str) -> str:
+        """What the compiler says if it fails, or else nothing."""
         result = subprocess.run(
             [*self.command, *self.flags, f"-I{DIALECT}", *arguments],
             input=source,
@@ -56,8 +61,7 @@ class Compiler:
             errors="replace",
             env={**os.environ, "LC_ALL": "C"},
         )
-        if result.returncode:
-            raise first_error(result.stderr, kernel)
+        return (result.stderr or f"it exited with status {result.returncode}") if result.returncode else ""
 
 
 def first_error(log: str, kernel: Generated | None) -> KernelError:
@@ -67,7 +71,7 @@ def first_error(log: str, kernel: Generated | None) -> KernelError:
     # An error inside a library template comes with the line of the kernel that used it.
     location = rf"^{KERNEL_FILE}:(\d+)"
     line = re.search(location, error[1]) or re.search(location + r":\d+: +(?!warning)", log, re.MULTILINE)
-    message = re.sub(r" [({]aka '.*?'[)}]|msl::(detail::|metal::)?| ?__private| ?__restrict", "", error[2])
+    message = _NOISE.sub("", error[2])
     for spelt, meant in _INTERNAL_NAMES.items():
         message = message.replace(spelt, meant)
     if re.search("BrainFormat|bfloat", log) and re.search(r"convers|convert|operator=|['\"]=", message):
@@ -75,6 +79,7 @@ def first_error(log: str, kernel: Generated | None) -> KernelError:
     return kernel.error(message, int(line[1]) if line else 0)
 
 
+_NOISE = re.compile(r" [({]aka '.*?'[)}]|msl::(detail::|metal::)?| ?__(private|generic|restrict)")
 _INTERNAL_NAMES = {
     "Short<BrainFormat>": "bfloat",
     "Short<HalfFormat>": "half",
@@ -122,7 +127,13 @@ def address_space_checker() -> Compiler | None:
 
 
 def check_address_spaces(clang: Compiler, source: str, kernel: Generated) -> None:
-    clang.run(["-fsyntax-only", *_AS_OPENCL, "-"], source, kernel)
+    arguments = ["-fsyntax-only", *_AS_OPENCL, "-"]
+    log = clang.errors(arguments, source)
+    if "generic" in log:
+        # To clang, what a method reaches through `this` may be in any space. Let `thread` accept that too.
+        log = clang.errors(["-DMSL_THREAD=__generic", *arguments], source)
+    if log:
+        raise first_error(log, kernel)
 
 
 @cache

@@ -14,6 +14,9 @@ _SHORT_FLOAT = re.compile(r"(packed_)?(half|bfloat)[234]?|b?float16_t|[\d.]+(h|b
 _FLOAT_LITERAL = re.compile(
     r"((?:\d+\.\d*|\.\d+|\d+(?=e))(?:e[+-]?\d+)?|0x[\da-f.]+p[+-]?\d+)(h|bf|)", re.IGNORECASE
 )
+_WAITS_FOR_OTHERS = re.compile(
+    rf"threadgroup_barrier|(make_filled_)?simdgroup_(matrix|\w+8x8)|{SIMD_FUNCTION.pattern}"
+)
 _SWIZZLE = re.compile(r"[xyzw]{2,4}|[rgba]{2,4}")
 _ASSIGNMENT = re.compile(r"([-+*/%&|^]|<<|>>)?=")
 _METAL_INCLUDE = re.compile(r"#[ \t]*include[ \t]*<(metal_\w+|simd/simd\.h)>")
@@ -47,19 +50,20 @@ def translate(generated: Generated, *, fibers: bool = False, address_spaces: boo
         _rewrite_conditionals(tokens)
     if fibers:
         mark_divergence(tokens)
-    waits = "threadgroup_barrier" in words or any(map(SIMD_FUNCTION.fullmatch, words))
+    waits = any(_WAITS_FOR_OTHERS.fullmatch(word) for word in words)
     return Translation(str(tokens), shares_memory or waits)
 
 
 def _drop_address_space_overloads(tokens: Tokens) -> None:
-    """Where there are no address spaces, functions that differ in nothing else are the same function."""
-    seen, ignored = set(), {*ADDRESS_SPACES, "const"}
-    for body in tokens.bodies():
-        if not body.is_macro and not tokens.enclosing(body.head):
-            words = tuple(word for word in tokens.words(body.head, body.stop) if word not in ignored)
-            if words in seen:
-                tokens.erase(body.head, body.stop)
-            seen.add(words)
+    """Where there are no address spaces, functions or structs that differ in nothing else are the same."""
+    spans = [(body.head, body.stop) for body in tokens.bodies() if not body.is_macro]
+    seen = set()
+    for start, stop in [*spans, *tokens.template_structs()]:
+        ignored = {*ADDRESS_SPACES} if tokens.is_member(start) else {*ADDRESS_SPACES, "const"}
+        key = tokens.opener(start), *(word for word in tokens.words(start, stop) if word not in ignored)
+        if key in seen:
+            tokens.erase(start, stop)
+        seen.add(key)
 
 
 def _rewrite_signature(tokens: Tokens) -> None:
@@ -67,10 +71,11 @@ def _rewrite_signature(tokens: Tokens) -> None:
     kernel = tokens.bodies()[-1]
     start = tokens.words().index("[", kernel.head)
     tokens[start].before = "MSL_INLINE"
-    for i in range(start, kernel.start):
-        if tokens.words(i, i + 2) == ["[", "["]:
+    for i in tokens.find(("[",)):
+        if tokens.word(i + 1) == "[" and (i == start or tokens.enclosing(i) == "("):
             tokens.erase(i, tokens.past(i))
-        elif tokens.word(i) == "*":
+    for i in range(start, kernel.start):
+        if tokens.word(i) == "*":
             is_input = tokens.word(tokens.start_of_specifiers(i)) == "const"
             tokens[i].after = " MSL_INPUT" if is_input else " MSL_OUTPUT"
 
@@ -81,8 +86,9 @@ def _rewrite_address_spaces(tokens: Tokens) -> bool:
     for i in tokens.find(ADDRESS_SPACES):
         token = tokens[i]
         end = tokens.end_of_specifiers(i)
-        if end == i + 1 and tokens.word(end) in ("{", ":", ";"):
-            token.text = ""  # qualifies a member function
+        is_local = token.word == "thread" and (tokens.declares_variable(i) or tokens.word(end) == "(")
+        if is_local or _qualifies_method(tokens, i):
+            token.text = ""
         elif token.word == "threadgroup" and tokens.declares_variable(i):
             _declare_threadgroup_variables(tokens, i)
             shares_memory = True
@@ -91,6 +97,11 @@ def _rewrite_address_spaces(tokens: Tokens) -> bool:
         else:
             token.text = f"MSL_{token.word.upper()}"
     return shares_memory
+
+
+def _qualifies_method(tokens: Tokens, i: int) -> bool:
+    follows_parameters = tokens.word(tokens.start_of_specifiers(i) - 1) == ")"
+    return follows_parameters and tokens.word(i + 1) in ("{", ":", ";", "=", "->", "noexcept")
 
 
 def _declare_threadgroup_variables(tokens: Tokens, i: int) -> None:

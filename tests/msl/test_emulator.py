@@ -88,7 +88,7 @@ def test_the_same_pointer_is_fine_from_eight_elements():
             {},
             "variable.length array|not a constant|constant value",
         ),
-        "unsupported": ("\nsimdgroup_float8x8 m;", {}, "source line 2.*simdgroup_float8x8"),
+        "unsupported": ("\nsampler s;", {}, "source line 2.*sampler"),
         "32 buffers": ("out[i] = x0_shape[0];", {f"x{k}": LARGE for k in range(30)}, "32 buffers"),
         "1025 threads": ("", {"group": (41, 5, 5)}, "1025 threads"),
         "header without a newline": ("", {"header": "// helpers"}, "header line 1.*newline"),

@@ -201,11 +201,13 @@ def test_helpers_as_headers_really_write_them(target):
         template <typename T> T first(const device T* p) { return p[0]; }
         template <typename T> T first(constant T* p) { return p[0]; }
         namespace tools {
+        inline void increase(thread int& n) { n += 2; }
         struct Counter {
             static constant constexpr int STEP = 3;
             const int limit = 9;
             int count;
             Counter(int start) thread : count(start) {}
+            void bump() { increase(count); }
             int lanes() const thread { if (count % 2) return simd_sum(1); return 0; }
         };
         }
@@ -217,7 +219,8 @@ def test_helpers_as_headers_really_write_them(target):
         simdgroup_barrier(mem_flags::mem_threadgroup);
         float a = 0, b = 0;
         (i < 4 ? a : b) = 1;
-        const tools::Counter counter(i);"""
+        tools::Counter counter(i);
+        counter.bump();"""
     table = {
         "TWICE(first(xs)) + first(small)": 2 * X[0] + Y[0],
         "counter.lanes() + simd_sum(100) + tools::Counter::STEP + counter.limit": 16 * (LANE % 2) + 3212,

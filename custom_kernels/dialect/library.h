@@ -1,5 +1,6 @@
 // Metal's standard library and MLX's prelude, written once over the primitives that a target defines.
 // Kernels compile inside `namespace msl`, where these names hide the C library's and CUDA's.
+// No header here may have the name of a system header, which it would replace: this folder is on the path.
 #pragma once
 
 #ifndef MSL_DEVICE
@@ -13,10 +14,12 @@
 
 // In order of dependence.
 #include "scalars.h"
+#include "type_traits.h"
 #include "vectors.h"
 #include "functions.h"
 #include "simd.h"
 #include "atomics.h"
+#include "simdgroup_matrix.h"
 #include "mlx_prelude.h"
 
 namespace msl::detail {
