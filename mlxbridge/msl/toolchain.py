@@ -131,7 +131,7 @@ def check_address_spaces(clang: Compiler, source: str, kernel: Generated) -> Non
     log = clang.errors(arguments, source)
     if "generic" in log:
         # To clang, what a method reaches through `this` may be in any space. Let `thread` accept that too.
-        log = clang.errors(["-DMSL_THREAD=__generic", *arguments], source)
+        log = clang.errors(["-DMSL_THREAD=", *arguments], source)
     if log:
         raise first_error(log, kernel)
 

@@ -86,8 +86,7 @@ def _rewrite_address_spaces(tokens: Tokens) -> bool:
     for i in tokens.find(ADDRESS_SPACES):
         token = tokens[i]
         end = tokens.end_of_specifiers(i)
-        is_local = token.word == "thread" and (tokens.declares_variable(i) or tokens.word(end) == "(")
-        if is_local or _qualifies_method(tokens, i):
+        if _qualifies_method(tokens, i):
             token.text = ""
         elif token.word == "threadgroup" and tokens.declares_variable(i):
             _declare_threadgroup_variables(tokens, i)
