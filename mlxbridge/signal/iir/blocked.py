@@ -7,6 +7,7 @@ import numpy as np
 
 from mlxbridge.arrays import as_float, ceil_div
 from mlxbridge.op import Arrays
+from mlxbridge.scans import Along, scan
 from mlxbridge.signal.coefficients import holds_complex, library
 from mlxbridge.signal.extension import excerpt
 from mlxbridge.signal.iir.statespace import LARGEST, Powers, System, constant
@@ -70,21 +71,8 @@ def _first_states(blocks: Blocks, chunks: mx.array, state: mx.array) -> mx.array
     if chunks.shape[1] == 1:
         return state[:, None]
     added = matmul(chunks, blocks.input_to_state)[:, :-1]
-    return _scan(mx.concatenate([state[:, None], added], axis=1), blocks.across_chunks)
 
+    def carry(earlier: mx.array, later: mx.array, level: int) -> mx.array:
+        return later + matmul(earlier, blocks.across_chunks[level])
 
-def _scan(states: mx.array, leaps: mx.array) -> mx.array:
-    """Add to each state all earlier ones, carried forward. `leaps` carry by 1, 2, 4, ... places."""
-    rows, count, order = states.shape
-    if count <= _SHORT_SCAN:
-        for level in range((count - 1).bit_length()):
-            reach = 1 << level
-            carried = matmul(states[:, :-reach], leaps[level])
-            states = mx.concatenate([states[:, :reach], states[:, reach:] + carried], axis=1)
-        return states
-    # Scanning pairs takes twice the steps, but keeps the work linear.
-    pairs = mx.pad(states, [(0, 0), (0, count % 2), (0, 0)]).reshape(rows, -1, 2 * order)
-    first, second = pairs[..., :order], pairs[..., order:]
-    second = _scan(second + matmul(first, leaps[0]), leaps[1:])
-    first = first + mx.pad(matmul(second[:, :-1], leaps[0]), [(0, 0), (1, 0), (0, 0)])
-    return mx.concatenate([first, second], axis=2).reshape(rows, -1, order)[:, :count]
+    return scan(carry, mx.concatenate([state[:, None], added], axis=1), Along(1), in_pairs_above=_SHORT_SCAN)
