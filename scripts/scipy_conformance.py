@@ -25,6 +25,7 @@ import pytest
 import scipy.signal
 
 import mlxbridge.signal
+from mlxbridge.accuracy import error_of
 
 TOLERANCE = 2e-5
 REQUIRED_SHARE = 0.9
@@ -97,8 +98,9 @@ class Substitution:
                 if not (self.called and inexact) or desired.shape not in (actual.shape, ()):
                     raise
                 # Where zeros are expected, rounding is relative to what went in.
-                limit = TOLERANCE * (_peak(desired) or self.input_peak)
-                np.testing.assert_allclose(actual, desired, rtol=0, atol=limit)
+                limit = TOLERANCE * (1 if _peak(desired) else self.input_peak)
+                error = error_of(*np.broadcast_arrays(actual, desired + 0.0))
+                assert error <= limit, f"off by {error:.1e} of the peak"
 
         return check
 

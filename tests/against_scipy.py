@@ -4,9 +4,9 @@ from functools import partial
 
 import numpy as np
 import scipy.signal
-from parity import Case
 
 import mlxbridge.signal
+from mlxbridge.selftest.case import Case
 
 KERNELS = ("cpu", "cuda", "metal")
 

@@ -1,4 +1,4 @@
-"""The benchmark of every function: that it is complete, and that it refuses a wrong result."""
+"""The benchmark of every function: that each row has a peer, and that it refuses a wrong result."""
 
 from dataclasses import replace
 from importlib import import_module
@@ -7,7 +7,9 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
-import mlxbridge
+from mlxbridge.selftest.rows import ROWS
+
+(DETREND,) = (row for row in ROWS if row.function == "signal.detrend")
 
 
 @pytest.fixture
@@ -16,21 +18,13 @@ def script(monkeypatch):
     return import_module
 
 
-def test_it_times_every_public_function(script):
-    packages = ("features", "ops", "signal", "ssm")
-    public = {f"{package}.{name}" for package in packages for name in getattr(mlxbridge, package).__all__}
-    assert {workload.function for workload in script("bench_functions").WORKLOADS} == public
+def test_every_row_has_peers(script):
+    assert set(script("bench_functions").PEERS) == {row.name for row in ROWS}
 
 
-@pytest.fixture
-def detrend(script):
-    (workload,) = (w for w in script("bench_functions").WORKLOADS if w.function == "signal.detrend")
-    return replace(workload, oracle=workload.call, peers={"MLX": workload.peers["MLX"]})
-
-
-def test_a_wrong_peer_is_left_out(script, detrend):
-    peers = {**detrend.peers, "MLX, wrong": lambda m, x: -x}
-    timings = script("contest").Contest(replace(detrend, peers=peers), "small").run()
+def test_a_wrong_peer_is_left_out(script):
+    forms = {"MLX": script("signal_workloads").plain_detrend, "MLX, wrong": lambda m, x: -x}
+    timings = script("contest").Contest(DETREND, script("workload").Peers(forms), "small").run()
     assert {mode: list(timing.peers) for mode, timing in timings.items()} == {
         mode: ["MLX"] for mode in ("eager", "compiled", "grad")
     }
@@ -40,7 +34,7 @@ def test_a_wrong_peer_is_left_out(script, detrend):
     ("fault", "message"),
     [(lambda y: 1.001 * y, "of peak"), (lambda y: (y + mx.stop_gradient(y)) / 2, "gradient")],
 )
-def test_our_wrong_result_stops_it(script, detrend, fault, message):
-    faulty = replace(detrend, call=lambda m, x: fault(detrend.call(m, x)))
+def test_our_wrong_result_stops_it(script, fault, message):
+    faulty = replace(DETREND, call=lambda m, x: fault(DETREND.call(m, x)), oracle=DETREND.call)
     with pytest.raises(script("harness").WrongResult, match=message):
-        script("contest").Contest(faulty, "small").run()
+        script("contest").Contest(faulty, script("workload").Peers(), "small").run()

@@ -1,5 +1,6 @@
 """Functions on 1, 7 and 8 elements, since Metal passes fewer than 8 in another address space."""
 
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -12,14 +13,14 @@ from mlxbridge import ops, signal, ssm
 from mlxbridge.reference import ops as ops_oracles
 from mlxbridge.reference import ssm as ssm_oracles
 from mlxbridge.selftest.case import Case, normal
-from mlxbridge.selftest.functions import check
 
 SOS = scipy.signal.butter(2, 0.2, output="sos")
 
 
 def cases(n):
-    def case(ours, oracles, name, *inputs, call=lambda f, *v: f(*v), smooth=True):
-        return Case(name, *(partial(call, getattr(home, name)) for home in (ours, oracles)), inputs, smooth)
+    def case(ours, oracles, name, *inputs, call=lambda f, *v: f(*v), grad=None):
+        function, oracle = (partial(call, getattr(home, name)) for home in (ours, oracles))
+        return Case(name, function, oracle, inputs, grad=grad)
 
     recurrence, small_op = partial(case, ssm, ssm_oracles), partial(case, ops, ops_oracles)
     like_scipy = partial(case, signal, scipy.signal)
@@ -38,7 +39,7 @@ def cases(n):
         like_scipy("istft", bins, call=lambda f, z: f(z, **framing, noverlap=0, boundary=False)[1]),
         like_scipy("hilbert", x),
         like_scipy("resample", x, call=lambda f, x: f(x, 5)),
-        small_op("vector_quantize", x[:, None], y[:, None], smooth=False),
+        small_op("vector_quantize", x[:, None], y[:, None], grad=()),
         small_op("complex_norm_sq", x + 1j * y),
     ]
 
@@ -53,5 +54,5 @@ def cases(n):
 )
 def test_in_the_emulator(case, dtype, limit):
     with mlxbridge.backend("emulator"):
-        error, where = check(case, dtype)
-    assert where == "emulator" and error <= limit
+        error, targets = replace(case, dtype=dtype).measure()
+    assert targets == {"emulator"} and error <= limit

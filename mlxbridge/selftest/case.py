@@ -1,24 +1,130 @@
-"""A function with its oracle, and how the two are compared."""
+"""A call with its oracle, and how the two are compared on each path."""
 
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.accuracy import RESOLUTION, error_of, on_host
 from mlxbridge.arrays import as_list
+from mlxbridge.msl import backend
+from mlxbridge.op import recording
+from mlxbridge.runtime import convert, load
+
+PathName = Literal["portable", "cpu", "emulator", "cuda", "metal", "coreml"]
+PATHS: tuple[PathName, ...] = get_args(PathName)
+
+# What a package saved in float16 may lose.
+_FLOAT16_PACKAGE = 5e-3
+# A central difference of a flat function is rounding noise of about this size.
+_FLAT = 1e-7
 
 
 @dataclass(frozen=True)
 class Case:
-    """`function` takes `inputs` as MLX arrays, and `oracle` the same values as float64 NumPy ones."""
+    """One call of a function, and of its oracle.
+
+    Attributes:
+        function: Takes the inputs as MLX arrays, and returns an array or a tuple.
+        oracle: The same in float64 NumPy.
+        inputs: Float64 ones are rounded to `dtype` first, and the oracle gets the rounded values. Float32
+            ones stay float32.
+        ops: Names of the `Op`s that must run on the path under test.
+        out_dtypes: By default `dtype`, or complex64 where the oracle's result is complex.
+        grad: Positions of the inputs whose gradient is checked; by default every inexact one.
+        tolerance: As a share of each result's peak. Float16 and bfloat16 are allowed their own rounding.
+        paths: Those that the tests take, if not all.
+        slope: What the gradient is that of, where it is not the oracle.
+    """
 
     name: str
     function: Callable[..., Any]
     oracle: Callable[..., Any]
     inputs: Sequence[np.ndarray]
-    differentiable: bool = True
+    ops: Sequence[str] = ()
+    dtype: mx.Dtype = mx.float32
+    out_dtypes: Sequence[mx.Dtype] | None = None
+    grad: Sequence[int] | None = None
+    tolerance: float = 1e-5
+    paths: Sequence[str] | None = None
+    slope: Callable[..., Any] | None = None
+
+    def arrays(self) -> list[mx.array]:
+        return [narrow(x, self.dtype) for x in self.inputs]
+
+    def expected(self) -> list[np.ndarray]:
+        return [np.asarray(y) for y in as_list(self.oracle(*map(wide, self.arrays())))]
+
+    def gradient_error(self, directions: int = 1) -> float:
+        """The largest miss of a gradient, in a measure that the tolerance for values suits."""
+        arrays, worst = self.arrays(), 0.0
+        inexact = [i for i, x in enumerate(arrays) if mx.issubdtype(x.dtype, mx.inexact)]
+        positions = inexact if self.grad is None else self.grad
+        oracle = self.slope or self.oracle
+        for i, gradient, miss in gradient_misses(self.function, oracle, arrays, positions, directions):
+            if (gradient.shape, gradient.dtype) != (arrays[i].shape, arrays[i].dtype):
+                raise AssertionError(f"gradient {i} has shape {gradient.shape} and {gradient.dtype}")
+            # Along a random direction, the miss is seldom more than four times the error's norm.
+            size = 4 * float(np.linalg.norm(wide(gradient)))
+            if not miss <= _FLAT:
+                worst = max(worst, miss / size if size > 0 and np.isfinite(miss) else np.inf)
+        return worst
+
+    def measure(self) -> tuple[float, set[str]]:
+        """The largest error in the values and gradients, and the targets whose kernels ran."""
+        with recording() as ran:
+            error = largest_error(self.function(*self.arrays()), self.expected())
+            error = max(error, self.gradient_error())
+        return error, {path for _, path in ran} - {"portable"}
+
+    def check(self, path: PathName) -> None:
+        """Raise unless dtypes, values and gradients are right on a path, and `ops` took it."""
+        if path == "coreml":
+            self._check_values(self._run_saved_package("float32"), self.tolerance)
+            self._check_values(self._run_saved_package("float16"), max(self.tolerance, _FLOAT16_PACKAGE))
+            return
+        with running_on(path), recording() as ran:
+            self._check_values(self.function(*self.arrays()), self.tolerance)
+            _hold("a gradient", self.gradient_error(directions=2), self.tolerance, self.dtype)
+        taken = {where for name, where in ran if name.removesuffix(".backward") in self.ops}
+        if set(self.ops) - {name for name, _ in ran} or taken - {path}:
+            raise AssertionError(f"expected {self.ops} on the {path} path, but ran {ran}")
+
+    def _check_values(self, outputs: Any, tolerance: float) -> None:
+        outputs, expected = as_list(outputs), self.expected()
+        dtypes = self.out_dtypes or [mx.complex64 if np.iscomplexobj(y) else self.dtype for y in expected]
+        if [y.dtype for y in outputs] != list(dtypes):
+            raise AssertionError(f"the results are {[y.dtype for y in outputs]}, not {list(dtypes)}")
+        for i, (result, wanted) in enumerate(zip(outputs, expected, strict=True)):
+            _hold(f"result {i}", largest_error(result, wanted), tolerance, result.dtype)
+
+    def _run_saved_package(self, precision: Literal["float32", "float16"]) -> Any:
+        """Verification is off, since its repairs would hide a fault."""
+        program = convert(self.function, *self.arrays(), precision=precision, verify=False)
+        if [segment.backend for segment in program.plan.segments] != ["coreml"]:
+            raise AssertionError(f"it is not one Core ML segment:\n{program.plan}")
+        with tempfile.TemporaryDirectory() as folder:
+            program.save(Path(folder, "case.mlpackage"))
+            return load(Path(folder, "case.mlpackage"))(*self.arrays())
+
+
+def _hold(what: str, error: float, tolerance: float, dtype: mx.Dtype) -> None:
+    limit = max(tolerance, 2.05 * RESOLUTION.get(dtype, 0))
+    if not error <= limit:
+        raise AssertionError(f"{what} is off by {error:.1e}, and the limit is {limit:.1e}")
+
+
+@contextmanager
+def running_on(path: PathName) -> Iterator[None]:
+    device = {"cpu": mx.cpu, "cuda": mx.gpu, "metal": mx.gpu}.get(path)
+    forced: Any = path if path in ("portable", "emulator") else "auto"
+    with mx.stream(mx.default_device() if device is None else device), backend(forced):
+        yield
 
 
 def normal(*shape: int, seed: int = 0) -> np.ndarray:
@@ -35,19 +141,21 @@ def narrow(x: np.ndarray, dtype: mx.Dtype = mx.float32) -> mx.array:
 
 def wide(x: mx.array) -> np.ndarray:
     """An MLX array as float64 or complex128 NumPy; integers and booleans stay as they are."""
-    if mx.issubdtype(x.dtype, mx.floating):
-        return np.array(x.astype(mx.float32), np.float64)
-    return np.array(x, np.complex128 if x.dtype == mx.complex64 else None)
+    return doubled(on_host(x))
+
+
+def doubled(x: np.ndarray) -> np.ndarray:
+    return x.astype({"f": np.float64, "c": np.complex128}.get(x.dtype.kind, x.dtype))
 
 
 def largest_error(outputs: Any, expected: Any) -> float:
-    """As a share of each output's peak; NaN if any value is."""
-    errors = []
+    """`error_of` over a function's results, whose shapes must be right."""
+    errors = [0.0]
     for result, wanted in zip(as_list(outputs), as_list(expected), strict=True):
         if result.shape != wanted.shape:
-            raise ValueError(f"a result has shape {result.shape} instead of {wanted.shape}")
-        errors.append(np.abs(wide(result) - wanted).max() / (np.abs(wanted).max() or 1))
-    return float(np.max(errors))
+            raise AssertionError(f"a result has shape {result.shape} instead of {wanted.shape}")
+        errors.append(error_of(wide(result) if isinstance(result, mx.array) else result, wanted))
+    return max(errors)
 
 
 def gradient_misses(
@@ -61,7 +169,10 @@ def gradient_misses(
 
     Along a random direction an error in any element shows, at a cost of two oracle calls.
     """
-    random, point = np.random.default_rng(0), list(map(wide, inputs))
+    if not positions:
+        return
+    random = np.random.default_rng(0)
+    point = list(map(wide, inputs))
 
     def noise(like: mx.array) -> np.ndarray:
         real = random.standard_normal(like.shape)
@@ -78,9 +189,9 @@ def gradient_misses(
         outputs = as_list(oracle(*point[:i], value, *point[i + 1 :]))
         return sum(np.vdot(wide(c), y).real for c, y in zip(cotangents, outputs, strict=True))
 
-    for i, grad in zip(positions, mx.vjp(forward, primals, cotangents)[1], strict=True):
+    for i, gradient in zip(positions, mx.vjp(forward, primals, cotangents)[1], strict=True):
         step = 1e-6 * (np.abs(point[i]).max(initial=0) or 1)
         for _ in range(directions):
             direction = noise(inputs[i])
             rise = loss(i, point[i] + step * direction) - loss(i, point[i] - step * direction)
-            yield i, grad, abs(np.vdot(wide(grad), direction).real - rise / (2 * step))
+            yield i, gradient, abs(np.vdot(wide(gradient), direction).real - rise / (2 * step))

@@ -9,20 +9,29 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import feature_workloads
 import model_workloads
+import ops_workloads
 import signal_workloads
 from contest import Contest, Timing, library_of
 from first_call import first_calls
 from harness import ON_GPU, machine, print_table
-from libraries import PEERS
-from workload import SIZES, Workload
+from libraries import LIBRARIES
+from workload import Peers
 
 from mlxbridge.msl import CORES
+from mlxbridge.selftest.rows import ROWS
+from mlxbridge.selftest.rows.row import Row, Size
 
-WORKLOADS = model_workloads.WORKLOADS + signal_workloads.WORKLOADS
+PEERS = model_workloads.PEERS | ops_workloads.PEERS | signal_workloads.PEERS | feature_workloads.PEERS
+SIZES = ("small", "large", "clips")
 MODES = ("eager", "compiled", "grad")
 
-Results = dict[tuple[str, str, str], Timing]  # by workload, size and mode
+Results = dict[tuple[str, str, str], Timing]  # by row, size and mode
+
+
+def peers_of(row: Row) -> Peers:
+    return PEERS.get(row.name, Peers())
 
 
 def figure(value: float) -> str:
@@ -34,43 +43,43 @@ def cell(timing: Timing) -> str:
         return figure(timing.ours)
     ratio = timing.peers[timing.best] / timing.ours
     speed_up = f"{figure(ratio)}×" if ratio >= 1 else f"**{figure(ratio)}×**"
-    return f"{figure(timing.ours)} · {speed_up} {PEERS[library_of(timing.best)].letter}"
+    return f"{figure(timing.ours)} · {speed_up} {LIBRARIES[library_of(timing.best)].letter}"
 
 
-def label(workload: Workload) -> str:
-    return f"`{workload.function}`{workload.name.removeprefix(workload.function)}"
+def label(row: Row) -> str:
+    return f"`{row.function}`{row.name.removeprefix(row.function)}"
 
 
-def rows(workloads: list[Workload], sizes: list[str], verbose: bool, results: Results) -> Iterator[list[str]]:
-    for workload in workloads:
+def timing_lines(rows: list[Row], sizes: list[Size], verbose: bool, results: Results) -> Iterator[list[str]]:
+    for row in rows:
         for size in sizes:
-            for mode, timing in Contest(workload, size).run().items():
-                results[workload.name, size, mode] = timing
+            for mode, timing in Contest(row, peers_of(row), size).run().items():
+                results[row.name, size, mode] = timing
                 if verbose:
                     peers = "; ".join(f"{name} {ms:.3g}" for name, ms in timing.peers.items())
-                    print(f"{workload.name}, {size}, {mode}: {timing.ours:.3g}; {peers}", file=sys.stderr)
+                    print(f"{row.name}, {size}, {mode}: {timing.ours:.3g}; {peers}", file=sys.stderr)
         yield [
-            label(workload),
-            *(cell(results[workload.name, size, mode]) for size in sizes for mode in MODES),
+            label(row),
+            *(cell(results[row.name, size, mode]) for size in sizes for mode in MODES),
         ]
 
 
-def target_rows(workloads: list[Workload], results: Results) -> Iterator[list[str]]:
-    for workload in workloads:
-        timing = results[workload.name, "large", "eager"]
-        for name, target in workload.targets.items():
+def target_lines(rows: list[Row], results: Results) -> Iterator[list[str]]:
+    for row in rows:
+        timing = results[row.name, "large", "eager"]
+        for name, target in peers_of(row).targets.items():
             if name in timing.peers:
-                yield [label(workload), name, f"{figure(timing.peers[name] / timing.ours)}×", f"{target}×"]
+                yield [label(row), name, f"{figure(timing.peers[name] / timing.ours)}×", f"{target}×"]
 
 
-def first_call_rows(workloads: list[Workload], results: Results) -> Iterator[list[str]]:
-    def row(workload: Workload) -> list[str]:
-        best = results[workload.name, "small", "eager"].best
-        times = [*map(figure, first_calls(workload.name, best)), "", ""]
-        return [label(workload), *times[:2], library_of(best or ""), *times[2:4]]
+def first_call_lines(rows: list[Row], results: Results) -> Iterator[list[str]]:
+    def line(row: Row) -> list[str]:
+        best = results[row.name, "small", "eager"].best
+        times = [*map(figure, first_calls(row.name, best)), "", ""]
+        return [label(row), *times[:2], library_of(best or ""), *times[2:4]]
 
     with ThreadPoolExecutor(max(CORES // 2, 1)) as pool:
-        yield from pool.map(row, workloads)
+        yield from pool.map(line, rows)
 
 
 def main() -> None:
@@ -80,20 +89,20 @@ def main() -> None:
     parser.add_argument("--no-first-call", action="store_true")
     parser.add_argument("--verbose", action="store_true", help="print every peer's time")
     arguments = parser.parse_args()
-    named = {name: [w for w in WORKLOADS if w.function.endswith(f".{name}")] for name in arguments.functions}
+    named = {name: [row for row in ROWS if row.function.endswith(f".{name}")] for name in arguments.functions}
     if unknown := [name for name, found in named.items() if not found]:
         parser.error(f"no function is called {unknown[0]}")
-    workloads, sizes = [w for found in named.values() for w in found] or WORKLOADS, arguments.sizes
+    rows, sizes = [row for found in named.values() for row in found] or ROWS, arguments.sizes
 
     results: Results = {}
     header = [machine(), *(f"{size.capitalize()}, {mode}" for size in sizes for mode in MODES)]
-    print_table("Milliseconds · speed-up", header, rows(workloads, sizes, arguments.verbose, results))
-    print("\n" + ", ".join(f"{library.letter} {name}" for name, library in PEERS.items()))
+    print_table("Milliseconds · speed-up", header, timing_lines(rows, sizes, arguments.verbose, results))
+    print("\n" + ", ".join(f"{library.letter} {name}" for name, library in LIBRARIES.items()))
     if ON_GPU and "large" in sizes:
-        print_table("Targets", ["Function", "Peer", "Speed-up", "Target"], target_rows(workloads, results))
+        print_table("Targets", ["Function", "Peer", "Speed-up", "Target"], target_lines(rows, results))
     if "small" in sizes and not arguments.no_first_call:
         header = ["Function", "Cold", "Cached", "Peer", "Cold", "Cached"]
-        print_table("Milliseconds for the first call", header, first_call_rows(workloads, results))
+        print_table("Milliseconds for the first call", header, first_call_lines(rows, results))
 
 
 if __name__ == "__main__":

@@ -12,10 +12,13 @@ import mlx.core as mx
 import numpy as np
 from harness import ON_GPU, checked_error, copy_bandwidth, measure, print_table, throughput
 from libraries import OURS
-from model_workloads import plain_stage, plain_step, stage_inputs, step_inputs
+from model_workloads import plain_step
+from ops_workloads import plain_stage
 
 from mlxbridge.op import recording
 from mlxbridge.ops import fft_butterfly_stage
+from mlxbridge.selftest.rows.ops import stage_inputs
+from mlxbridge.selftest.rows.ssm import step_inputs
 from mlxbridge.ssm import ssm_step
 
 HEADER = ("Input", "Error", "mlxbridge, ms", "Plain MLX, ms", "Speed-up", "Share of copy bandwidth", "Target")

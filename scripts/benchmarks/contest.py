@@ -1,19 +1,22 @@
-"""Checks one workload at one size, and times it beside its peers."""
+"""Checks one row at one size, and times it beside its peers."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from harness import WrongResult, checked_error, measure, time_once
-from libraries import ORACLE, OURS, Library, peer
-from workload import Form, Workload, noise
+from libraries import OURS, Library, peer
+from workload import Peers
+
+from mlxbridge.selftest.case import Case
+from mlxbridge.selftest.rows.row import Form, Row, Size
 
 LIMIT = 2e-5
-SLOPE_LIMIT = 1e-3
+SLOPE_LIMIT = 2.5e-4
 # Peers round their coefficients to float32, and may multiply in TF32.
 PEER_LIMIT = 2e-2
 # A peer whose one call is this many times slower than the best, or this slow, is not timed again.
@@ -58,9 +61,9 @@ class Entrant:
     def forward(self, transform: Callable[..., Any] = lambda function: function) -> Callable[[], Any]:
         return self.waited(transform(self.function), *self.arrays)
 
-    def backward(self, cotangent: Any = None) -> Callable[[], Any]:
-        """The forward and the backward pass. The cotangent is the result, unless given."""
-        cotangent = first(self.forward()()) if cotangent is None else cotangent
+    def backward(self) -> Callable[[], Any]:
+        """The forward and the backward pass. The cotangent is the result."""
+        cotangent = first(self.forward()())
         return self.waited(
             self.library.gradients, lambda *x: first(self.function(*x)), self.arrays, cotangent
         )
@@ -71,19 +74,18 @@ class Entrant:
 
 
 class Contest:
-    def __init__(self, workload: Workload, size: str) -> None:
-        self.workload, self.inputs = workload, workload.inputs(size)
-        self.ours = Entrant(OURS, workload.call, self.inputs)
-        # The oracle takes the first row alone, which is all that it has time for.
-        self.point = [ORACLE.array(x) for x in self._first_rows(self.inputs)]
-        self.oracle = partial(workload.oracle or workload.call, ORACLE)
+    def __init__(self, row: Row, peers: Peers, size: Size) -> None:
+        self.row, self.peers, self.inputs = row, peers, row.inputs(size)
+        self.ours = Entrant(OURS, row.call, self.inputs)
 
     def run(self) -> dict[str, Timing]:
-        expected, ours = first(self.oracle(*self.point)), {}
+        case, ours = self._first_row(), {}
+        (expected,) = case.expected()
         for mode, call in (("eager", self.ours.forward()), ("compiled", self.ours.forward(mx.compile))):
-            checked_error(first(call())[:1], expected, LIMIT)
+            checked_error(first(call())[:1], expected, max(LIMIT, self.row.tolerance))
             ours[mode] = measure(call, _SECONDS)
-        self._check_gradients()
+        if not (error := case.gradient_error()) <= SLOPE_LIMIT:
+            raise WrongResult(f"the gradient is off by {error:.1e} of its size")
         ours["grad"] = measure(call := self.ours.backward(), _SECONDS)
         gradients = self.ours.sample(call())
         del call
@@ -98,28 +100,20 @@ class Contest:
             entrant.library.release()
         return {mode: Timing(ms, backward if mode == "grad" else forward) for mode, ms in ours.items()}
 
-    def _first_rows(self, arrays: Sequence[Any]) -> list[Any]:
-        return [x[:1] if i in self.workload.batched else x for i, x in enumerate(arrays)]
+    def _first_row(self) -> Case:
+        """Our call at full size, as a function of the first row: the oracle has time for no more."""
+        batched, whole = self.row.batched, self.ours.arrays
 
-    def _check_gradients(self) -> None:
-        """Against a central difference of the oracle, along one direction through every input."""
-        y = first(self.ours.forward()())
-        cotangent = mx.concatenate([y[:1], mx.zeros_like(y[1:])])
-        gradients = [ORACLE.array(np.array(g)) for g in self._first_rows(self.ours.backward(cotangent)()[1:])]
-        directions = [noise(x.shape, 7) * np.abs(x) for x in self.point]
-        smooth = partial(self.workload.slope, ORACLE) if self.workload.slope else self.oracle
+        def ours(*arrays: mx.array) -> mx.array:
+            joined = [mx.concatenate([x, whole[i][1:]]) if i in batched else x for i, x in enumerate(arrays)]
+            return first(self.ours.function(*joined))[:1]
 
-        def loss(step: float) -> float:
-            moved = (x + step * d for x, d in zip(self.point, directions, strict=True))
-            return np.vdot(np.array(y[:1]), first(smooth(*moved))).real
-
-        terms = np.concatenate([(g.real * d).ravel() for g, d in zip(gradients, directions, strict=True)])
-        error = abs(terms.sum() - (loss(1e-6) - loss(-1e-6)) / 2e-6) / np.linalg.norm(terms)
-        if not error <= SLOPE_LIMIT:
-            raise WrongResult(f"the gradient is off by {error:.1e} of its size")
+        case = self.row.case()
+        inputs = [x[:1] if i in batched else x for i, x in enumerate(self.inputs)]
+        return replace(case, function=ours, oracle=lambda *x: first(case.oracle(*x)), inputs=inputs)
 
     def _peers(self) -> Iterator[tuple[str, Entrant]]:
-        for name, form in self.workload.peers.items():
+        for name, form in self.peers.forms.items():
             if library := peer(library_of(name)):
                 yield name, Entrant(library, form, self.inputs)
 
@@ -136,12 +130,12 @@ class Contest:
             results = (call := make_call())()
             results = entrant.sample(results if len(expected) > 1 else [first(results)])
             for result, wanted in zip(results, expected, strict=True):
-                if name not in self.workload.inexact and wanted.any():
+                if name not in self.peers.inexact and wanted.any():
                     checked_error(result, wanted, PEER_LIMIT)
         except NotImplementedError:
             return
         except Exception as error:
-            print(f"{self.workload.name}: {name} is left out: {str(error)[:120]}", file=sys.stderr)
+            print(f"{self.row.name}: {name} is left out: {str(error)[:120]}", file=sys.stderr)
             return
         once = time_once(call)
         worth_repeating = once < min(_HOPELESS * min(times.values(), default=once), _SLOW_MS)

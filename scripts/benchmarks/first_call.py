@@ -1,4 +1,4 @@
-"""Times a workload's first call in a new process, on small inputs: `first_call.py WORKLOAD [PEER]`.
+"""Times a row's first call in a new process, on small inputs: `first_call.py ROW [PEER]`.
 
 The libraries are imported and the inputs are on the device before the clock starts.
 """
@@ -12,10 +12,10 @@ import tempfile
 _CACHES = ("MLXBRIDGE_CACHE", "MLX_PTX_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "TMPDIR")
 
 
-def first_calls(workload: str, peer: str | None) -> list[float]:
+def first_calls(row: str, peer: str | None) -> list[float]:
     """Milliseconds with nothing compiled and then with the disk caches filled: ours, then the peer's."""
     times = []
-    for names in ([workload], [workload, peer]) if peer else ([workload],):
+    for names in ([row], [row, peer]) if peer else ([row],):
         with tempfile.TemporaryDirectory() as folder:
             env = os.environ | dict.fromkeys(_CACHES, folder)
             command = [sys.executable, __file__, *names]
@@ -24,15 +24,15 @@ def first_calls(workload: str, peer: str | None) -> list[float]:
 
 
 def main(name: str, peer_name: str | None = None) -> None:
-    from bench_functions import WORKLOADS
+    from bench_functions import ROWS, peers_of
     from contest import Entrant, library_of
     from harness import time_once
     from libraries import OURS, peer
 
-    (workload,) = (w for w in WORKLOADS if w.name == name)
+    (row,) = (row for row in ROWS if row.name == name)
     library = peer(library_of(peer_name)) if peer_name else OURS.load()
-    form = workload.peers[peer_name] if peer_name else workload.call
-    print(time_once(Entrant(library, form, workload.inputs("small")).forward()))
+    form = peers_of(row).forms[peer_name] if peer_name else row.call
+    print(time_once(Entrant(library, form, row.inputs("small")).forward()))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-ON_GPU = mx.default_device().type == mx.gpu
+from mlxbridge.accuracy import error_of, on_host
+from mlxbridge.selftest.rows.row import on_gpu
+
+ON_GPU = on_gpu()
 
 
 def machine() -> str:
@@ -103,12 +106,10 @@ def copy_bandwidth() -> float:
 
 def checked_error(result: Any, expected: Any, limit: float) -> float:
     """Largest error as a share of the expected peak. Past `limit` it raises."""
-    if isinstance(result, mx.array) and result.dtype == mx.bfloat16:
-        result = result.astype(mx.float32)
-    result, expected = np.asarray(result), np.asarray(expected)
+    result, expected = (on_host(x) if isinstance(x, mx.array) else np.asarray(x) for x in (result, expected))
     if result.shape != expected.shape:
         raise WrongResult(f"shape {result.shape}, expected {expected.shape}")
-    error = float(np.abs(result - expected).max() / np.abs(expected).max())
+    error = error_of(result, expected)
     if not error <= limit:
         raise WrongResult(f"error {error:.1e} of peak, limit {limit:.0e}")
     return error

@@ -1,9 +1,8 @@
-"""mlxbridge, its float64 oracle and its peers, behind one interface."""
+"""mlxbridge and its peers, behind one interface."""
 
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,27 +11,24 @@ import numpy as np
 from harness import ON_GPU
 
 import mlxbridge
+from mlxbridge.selftest.rows import row
 
 Function = Callable[..., Any]
 
 
-class Library:
-    """One that computes on NumPy arrays. An attribute named in `modules` is imported on first use."""
+class Library(row.Library):
+    """One that computes on NumPy arrays."""
 
     def __init__(self, letter: str, **modules: str) -> None:
-        self.letter, self._modules, self._fixed = letter, modules, {}
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self._modules:
-            raise AttributeError(name)
-        setattr(self, name, import_module(self._modules[name]))
-        return getattr(self, name)
+        super().__init__(**modules)
+        self.letter = letter
+        self._fixed = {}
 
     def load(self) -> "Library | None":
         """This library, imported, if it is installed."""
-        if not all(find_spec(module.partition(".")[0]) for module in self._modules.values()):
+        if not all(find_spec(module.partition(".")[0]) for module in self.modules.values()):
             return None
-        for name in self._modules:
+        for name in self.modules:
             getattr(self, name)
         return self
 
@@ -61,13 +57,6 @@ class Library:
     def gradients(self, function: Function, arrays: Sequence[Any], cotangent: Any) -> list[Any]:
         """The result of `function`, then its gradient for each array."""
         raise NotImplementedError("it has no gradients")
-
-
-class Oracle(Library):
-    def array(self, values: np.ndarray) -> np.ndarray:
-        return values.astype(np.result_type(values, np.float64))
-
-    fixed = array
 
 
 class Mlx(Library):
@@ -168,10 +157,8 @@ class SciPy(Library):
         return None if ON_GPU else super().load()
 
 
-_PACKAGES = ("features", "ops", "ssm")
-OURS = Ours("", **{name: f"mlxbridge.{name}" for name in (*_PACKAGES, "signal")})
-ORACLE = Oracle("", signal="scipy.signal", **{name: f"mlxbridge.reference.{name}" for name in _PACKAGES})
-PEERS = {
+OURS = Ours("", **row.OURS.modules)
+LIBRARIES = {
     "SciPy": SciPy("S", xp="numpy", fft="scipy.fft", signal="scipy.signal"),
     "CuPy": CuPy("C", xp="cupy", fft="cupyx.scipy.fft", signal="cupyx.scipy.signal"),
     "PyTorch": Torch("T", xp="torch", fft="torch.fft", nn="torch.nn.functional"),
@@ -186,4 +173,4 @@ PEERS = {
 @cache
 def peer(name: str) -> Library | None:
     """A peer, if it is installed and runs on MLX's device."""
-    return PEERS[name].load()
+    return LIBRARIES[name].load()
