@@ -1,6 +1,5 @@
-"""Users' Metal kernels: from the text that MLX generates back to the call that made it, and its replay."""
+"""Runs the node of a user's Metal kernel."""
 
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -10,56 +9,6 @@ import mlx.core as mx
 from mlxbridge.arrays import dtype_named
 from mlxbridge.graph.ir import Node
 from mlxbridge.msl import MetalKernel, metal_kernel
-
-_MATH_MODES = ("safe", "relaxed", "fast")
-
-
-def call_of(node: Node, init_value: float | None) -> dict[str, Any]:
-    """The attributes of an exported CustomKernel as arguments of `metal_kernel` and of its call."""
-    exported = node.attrs
-    function = exported["name"]
-    before, _, after = exported["source"].partition(f"[[kernel]] void {function}(\n")
-    after, _, instance = after.partition(f'\ntemplate [[host_name("{function}")]]')
-    # The signature is the lines that end in an attribute.
-    signature = re.match(r"(?:.*\]\](?:,|\) \{)\n)+", after)
-    assert signature is not None
-    buffers = re.findall(r"(const |device (?:atomic)?).* (\w+) \[\[buffer", signature[0])
-    inputs = [name for kind, name in buffers if kind == "const "]
-    extras = {f"{name}_{extra}" for name in inputs for extra in ("shape", "strides", "ndim")}
-    header, _, declared = before.rpartition("template <") if instance else (before, "", "")
-    template = _template(declared, instance) if instance else ()
-    # MLX appends a word for each template argument and each array.
-    suffix = (
-        r"(?:_+(?:[a-z]+\d+_t[sc]?|[a-z]+|\w?\d+))"
-        + f"{{{len(template) + len(node.inputs) + len(node.outputs)}}}$"
-    )
-    return {
-        "name": re.sub(suffix, "", function.removeprefix("custom_kernel_")),
-        "input_names": tuple(name for name in inputs if name not in extras),
-        "output_names": tuple(name for kind, name in buffers if kind != "const "),
-        "source": after[signature.end() :].removesuffix("\n}\n"),
-        "header": header,
-        "ensure_row_contiguous": exported["row_contiguous"],
-        "atomic_outputs": buffers[-1][0].endswith("atomic"),
-        "math_mode": _MATH_MODES[exported["options"]],
-        "grid": tuple(exported[axis] for axis in "xyz"),
-        "threadgroup": tuple(exported[f"group_{axis}"] for axis in "xyz"),
-        "template": template,
-        "init_value": init_value,
-    }
-
-
-def _template(declared: str, instance: str) -> tuple[tuple[str, bool | int | str], ...]:
-    """Template arguments, with each dtype as its name."""
-
-    def parsed(kind: str, text: str) -> bool | int | str:
-        if kind == "typename":
-            return {"float": "float32"}.get(text, text.removesuffix("_t"))
-        return bool(int(text)) if kind == "bool" else int(text)
-
-    parameters = re.findall(r"(int|bool|typename) (\w+)", declared)
-    arguments = instance[instance.rindex("<") + 1 : instance.rindex(">")].split(", ")
-    return tuple((name, parsed(kind, text)) for (kind, name), text in zip(parameters, arguments, strict=True))
 
 
 def run_kernel(

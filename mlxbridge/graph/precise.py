@@ -7,14 +7,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import HALVES, evaluate
+from mlxbridge.graph.interpreter import run_node
 from mlxbridge.graph.ir import Node, Value
-from mlxbridge.graph.replay import run_node
 
 _READS_BITS = frozenset({"CustomKernel", "Host", "Quantize", "View"})
 
 
 def run_precisely(node: Node, operands: Sequence[mx.array]) -> list[mx.array]:
-    """A `run` for `replay` and `steps`. It evaluates, so that one widened weight exists at a time."""
+    """A `run` for `interpret` and `steps`. It evaluates, so that one widened weight exists at a time."""
     if node.op in _READS_BITS:
         return run_node(node, [x.astype(value.dtype) for x, value in zip(operands, node.inputs, strict=True)])
     if node.op == "Linear":

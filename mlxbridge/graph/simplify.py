@@ -8,10 +8,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlxbridge.arrays import HALVES, evaluate
-from mlxbridge.graph.capture import capture
+from mlxbridge.graph.interpreter import run_node
 from mlxbridge.graph.ir import Graph, Node, Value
 from mlxbridge.graph.primitives import BROADCASTING, RESHAPES, UNARY
-from mlxbridge.graph.replay import run_node
 
 Shape = tuple[int, ...]
 
@@ -19,8 +18,6 @@ Shape = tuple[int, ...]
 _SMALL = 1024
 _IDENTITIES = frozenset({"Copy", "Depends", "StopGradient"})
 _UPDATES = frozenset({"DynamicSliceUpdate", "MaskedScatter", "Scatter", "ScatterAxis", "SliceUpdate"})
-# A GPU's fused ops, which reach us in imported functions. Captured again, they come out as on the CPU.
-_FUSED = frozenset({"RoPE", "ScaledDotProductAttention"})
 
 
 def simplify(graph: Graph, keep: Collection[str] = ()) -> Graph:
@@ -43,13 +40,12 @@ class _Builder:
         # Large broadcasts of constants stay nodes, but what reads them can still be folded.
         self._known: dict[Value, mx.array] = {}
 
-    def inline(self, graph: Graph, inputs: Sequence[Value], origin: Node | None = None) -> list[Value]:
+    def inline(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
         """Add `graph`, applied to `inputs`, and return its outputs."""
         new = {old: _empty(old) if not old.size else x for old, x in zip(graph.inputs, inputs, strict=True)}
         for node in graph.nodes:
-            source = origin or node
             operands = tuple(new.get(value, value) for value in node.inputs)
-            added = self._add(Node(node.op, operands, node.outputs, node.attrs, source.path, source.float32))
+            added = self._add(replace(node, inputs=operands))
             new.update(zip(node.outputs, added, strict=True))
         return [new.get(value, value) for value in graph.outputs]
 
@@ -105,9 +101,6 @@ class _Builder:
             return self._before_broadcast(node)
         if op in _UPDATES and not all(value.size for value in node.inputs):
             return node.inputs[0]
-        if op in _FUSED:
-            like = [mx.zeros(value.shape, value.dtype) for value in node.inputs]
-            return self.inline(capture(lambda *arrays: run_node(node, arrays), like), node.inputs, node)
         rule = _SPECIAL.get(op)
         return rule(self, node) if rule else None
 

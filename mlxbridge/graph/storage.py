@@ -5,9 +5,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlxbridge.arrays import dtype_name, dtype_named
+from mlxbridge.graph.interpreter import KNOWN_OPS, run_node
 from mlxbridge.graph.ir import Graph, Node, Value
-from mlxbridge.graph.primitives import frozen
-from mlxbridge.graph.replay import REPLAYABLE, run_node
+from mlxbridge.internals.primitives import frozen
 
 
 def shape_from(sizes: Any) -> tuple[int, ...]:
@@ -60,7 +60,7 @@ def from_json(entry: Any, arrays: dict[str, mx.array]) -> Graph:
 
     nodes = []
     for node in entry["nodes"]:
-        if node["op"] not in REPLAYABLE:
+        if node["op"] not in KNOWN_OPS:
             raise ValueError(f"{node['op']!r} is not an op")
         attrs = {name: frozen(value) for name, value in dict(node["attrs"]).items()}
         results = tuple(values[number] for number in node["outputs"])

@@ -1,6 +1,7 @@
 """Quick checks that MLX still behaves as mlxbridge assumes, so that a new release cannot mislead it."""
 
 from collections.abc import Callable
+from contextvars import Context
 from functools import cache, wraps
 
 import mlx.core as mx
@@ -20,7 +21,8 @@ def assumption(behaviour: str) -> Callable[[Callable[[], bool]], Callable[[], No
                 "which mlxbridge relies on: install the MLX version that mlxbridge asks for"
             )
             try:
-                passed = holds()
+                # In an empty context, where no capture that is under way intercepts it.
+                passed = Context().run(holds)
             except Exception as error:
                 raise MLXBridgeError(f"{message} ({error})") from error
             if not passed:

@@ -18,7 +18,8 @@ class _Layer:
     """One value that an attribute has been given."""
 
     def __init__(self, value: Any) -> None:
-        self.value = value
+        # In a tuple, which capture's scan of the heap for MLX's functions leaves alone.
+        self.held = (value,)
 
 
 _INHERITED = object()
@@ -60,9 +61,9 @@ def _remove(owner: Any, name: str, layer: _Layer) -> None:
     with _lock:
         layers = _layers[id(owner), name]
         layers.remove(layer)
-        if layers[-1].value is _INHERITED:
+        if layers[-1].held[0] is _INHERITED:
             delattr(owner, name)
         else:
-            setattr(owner, name, layers[-1].value)
+            setattr(owner, name, layers[-1].held[0])
         if len(layers) == 1:
             del _layers[id(owner), name]

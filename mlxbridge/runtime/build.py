@@ -13,7 +13,7 @@ import numpy as np
 from mlxbridge import coreml
 from mlxbridge.graph import Graph, Node, Value
 from mlxbridge.graph.float16 import with_finite_masks
-from mlxbridge.graph.plan import Part, partition
+from mlxbridge.graph.partition import Part, partition
 from mlxbridge.graph.primitives import MOVEMENT
 from mlxbridge.lowering import integers
 from mlxbridge.runtime.function import Function

@@ -11,10 +11,10 @@ import numpy as np
 from mlxbridge.accuracy import error_of, on_host
 from mlxbridge.coreml.simulator import Simulator
 from mlxbridge.coreml.stored import PackageError
-from mlxbridge.graph import Graph, Node, replay
+from mlxbridge.graph import Graph, Node, interpret
 from mlxbridge.graph.float16 import MASKED
+from mlxbridge.graph.interpreter import steps
 from mlxbridge.graph.precise import run_precisely
-from mlxbridge.graph.replay import steps
 from mlxbridge.runtime.build import Draft
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.plan import CoreMLSegment, to_features
@@ -37,7 +37,7 @@ def first_divergence(draft: Draft, function: Function, limit: float) -> Divergen
             found += _divergences(part.graph, segment, inputs, limit)
             if found and found[-1].error > limit:
                 return found[-1]
-        tensors.update(zip(part.graph.outputs, replay(part.graph, inputs), strict=True))
+        tensors.update(zip(part.graph.outputs, interpret(part.graph, inputs), strict=True))
     return max((op for op in found if op.error), key=lambda op: op.error, default=None)
 
 

@@ -16,7 +16,7 @@ from mlxbridge.coreml.runner import CoreMLModel, open_model
 from mlxbridge.coreml.simulator import Observer, Simulator
 from mlxbridge.coreml.stored import PackageError
 from mlxbridge.coreml.writer import PACKAGE_FILES
-from mlxbridge.graph import Graph, replay
+from mlxbridge.graph import Graph, interpret
 from mlxbridge.runtime.trees import Spec
 
 
@@ -52,7 +52,7 @@ class MLXSegment(Segment):
         evaluate([value.data for value in read + self.graph.outputs])
 
     def run(self, inputs: Sequence[mx.array], observe: Observer | None = None) -> list[mx.array]:
-        return replay(self.graph, inputs)
+        return interpret(self.graph, inputs)
 
 
 @dataclass(eq=False)

@@ -11,9 +11,9 @@ from mlxbridge.coreml.neural_engine import LARGEST_PRODUCT, LARGEST_SLICED
 from mlxbridge.coreml.stored import PackageError
 from mlxbridge.graph import Node
 from mlxbridge.graph.float16 import SMALLEST_NORMAL, masked_values, peak
+from mlxbridge.graph.interpreter import steps
 from mlxbridge.graph.precise import run_precisely
 from mlxbridge.graph.primitives import MOVEMENT
-from mlxbridge.graph.replay import steps
 from mlxbridge.runtime.build import Draft
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.report import Report

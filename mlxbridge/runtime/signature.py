@@ -8,9 +8,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxbridge.graph import Graph, trace
-from mlxbridge.graph.capture import NotStatic, run_guarded
-from mlxbridge.graph.intercept import stand_in_for
+from mlxbridge.capture import trace
+from mlxbridge.capture.intercept import stand_in_for
+from mlxbridge.capture.tracing import NotStatic, run_guarded
+from mlxbridge.graph import Graph
 from mlxbridge.runtime import trees
 from mlxbridge.runtime.trees import Spec
 

@@ -15,7 +15,7 @@ from mlxbridge.coreml.neural_engine import overflow
 from mlxbridge.coreml.reader import Op
 from mlxbridge.coreml.runner import why_absent
 from mlxbridge.coreml.stored import PackageError
-from mlxbridge.graph import Graph, Value, replay
+from mlxbridge.graph import Graph, Value, interpret
 from mlxbridge.graph.float16 import peak
 from mlxbridge.graph.precise import run_precisely
 from mlxbridge.runtime import trees
@@ -58,7 +58,7 @@ def _results_in_mlx(draft: Draft) -> list[mx.array]:
         # Without Metal, a kernel that mx.fast.metal_kernel made can be traced but not called.
         if not any(node.op == "CustomKernel" for node in draft.graph.nodes):
             raise
-        return replay(draft.graph, draft.call.inputs)
+        return interpret(draft.graph, draft.call.inputs)
 
 
 def _unordered(graph: Graph) -> set[Value]:
@@ -84,7 +84,7 @@ class Checker:
 
     @cached_property
     def _replayed(self) -> list[np.ndarray]:
-        return list(map(on_host, replay(self.draft.graph, self.draft.call.inputs, run_precisely)))
+        return list(map(on_host, interpret(self.draft.graph, self.draft.call.inputs, run_precisely)))
 
     def _error(self, result: np.ndarray, i: int, tolerance: float) -> float:
         """The error of output `i`, against MLX's result or else against one that is as right."""
@@ -103,7 +103,7 @@ class Checker:
 
         def results(step: int) -> list[np.ndarray]:
             inputs = [x * (1 + step * 1e-4) if x.dtype == mx.float32 else x for x in self.draft.call.inputs]
-            return list(map(on_host, replay(self.draft.graph, inputs, run_precisely)))
+            return list(map(on_host, interpret(self.draft.graph, inputs, run_precisely)))
 
         return list(map(results, range(1, 5)))
 

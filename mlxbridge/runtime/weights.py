@@ -12,9 +12,8 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxbridge.arrays import alias
-from mlxbridge.graph.custom import held_by
-from mlxbridge.graph.exporter import same_arrays
-from mlxbridge.graph.stand_ins import MLX_WRAPPERS
+from mlxbridge.internals.export import same_arrays
+from mlxbridge.internals.wrappers import WRAPPERS, held_by
 
 # Reads one attribute, item, closure cell or global as it is now.
 Link = Callable[[], Any]
@@ -89,7 +88,7 @@ def _links(holder: Any) -> Iterator[Link]:
     elif isinstance(holder, MethodType | partial):
         names = ("__self__", "__func__") if isinstance(holder, MethodType) else ("func", "args", "keywords")
         yield from (partial(getattr, holder, name) for name in names)
-    elif isinstance(holder, MLX_WRAPPERS):
+    elif isinstance(holder, WRAPPERS):
         yield from _links(held_by(holder))
         return
     elif not _is_library(type(holder).__module__):

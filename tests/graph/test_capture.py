@@ -10,7 +10,8 @@ from mlx.optimizers import SGD
 
 import mlxbridge
 from mlxbridge import ConversionError
-from mlxbridge.graph import replay, trace
+from mlxbridge.capture import trace
+from mlxbridge.graph import interpret
 from mlxbridge.op import Op
 
 invert = mx.bitwise_invert
@@ -22,7 +23,7 @@ def ops(fn, *inputs):
 
 
 def assert_same(fn):
-    assert mx.allclose(replay(trace(fn, X), [FRESH])[0], fn(FRESH), atol=1e-5)
+    assert mx.allclose(interpret(trace(fn, X), [FRESH])[0], fn(FRESH), atol=1e-5)
 
 
 @mx.custom_function
@@ -174,14 +175,14 @@ def test_in_place_arithmetic_on_an_input():
         x += 1
         return x * x
 
-    assert mx.allclose(replay(trace(fn, X), [FRESH])[0], (FRESH + 1) ** 2)
+    assert mx.allclose(interpret(trace(fn, X), [FRESH])[0], (FRESH + 1) ** 2)
 
 
 def test_imported_function(tmp_path):
     mx.eval(X)
     mx.export_function(str(tmp_path / "f.mlxfn"), lambda x: mx.mean(x, 0) @ X.T, FRESH, shapeless=True)
     imported = mx.import_function(str(tmp_path / "f.mlxfn"))
-    assert mx.allclose(replay(trace(imported, X), [FRESH])[0], FRESH.mean(0) @ X.T, atol=1e-5)
+    assert mx.allclose(interpret(trace(imported, X), [FRESH])[0], FRESH.mean(0) @ X.T, atol=1e-5)
 
 
 @pytest.mark.parametrize("make", [mx.fast.metal_kernel, mlxbridge.metal_kernel])
@@ -198,7 +199,7 @@ def test_a_kernel_keeps_its_template_header_and_init_value(make):
 
     graph = trace(fn, X)
     assert str(graph.nodes[0]) == "CustomKernel(my_kernel)"
-    assert mx.allclose(replay(graph, [FRESH])[0], mx.concatenate([2 * FRESH[0, :3] + 10, mx.array([7.0])]))
+    assert mx.allclose(interpret(graph, [FRESH])[0], mx.concatenate([2 * FRESH[0, :3] + 10, mx.array([7.0])]))
 
 
 def test_kernels_as_a_custom_function_and_its_gradient():
@@ -211,7 +212,7 @@ def test_kernels_as_a_custom_function_and_its_gradient():
     doubled = mx.custom_function(lambda x: scaled(x, 2))
     doubled.vjp(lambda x, cotangent, output: scaled(cotangent, 3))
     graph = trace(mx.grad(lambda x: mx.sin(doubled(x)).sum()), X)
-    assert mx.allclose(replay(graph, [FRESH])[0], 3 * mx.cos(2 * FRESH), atol=1e-5)
+    assert mx.allclose(interpret(graph, [FRESH])[0], 3 * mx.cos(2 * FRESH), atol=1e-5)
 
 
 def test_control_flow_on_data_is_refused_with_its_line():

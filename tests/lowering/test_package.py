@@ -8,11 +8,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlxbridge.capture import trace
 from mlxbridge.coreml import Function, write_package
 from mlxbridge.coreml.runner import open_model
 from mlxbridge.coreml.tools import import_coremltools
 from mlxbridge.coreml.writer.tensors import Tensor, WeightFile
-from mlxbridge.graph import trace
 
 
 def written(path, **functions):

@@ -3,7 +3,6 @@
 Each is called with the trace, the real function and its arguments.
 """
 
-import sys
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,18 +10,10 @@ from typing import Any
 import mlx.core as mx
 
 from mlxbridge.arrays import HALVES, alias, as_list
-from mlxbridge.graph.custom import CustomFunctions, Function, held_by
-from mlxbridge.graph.recorder import Recorder
-
-# Functions that use a primitive which MLX does not export. Each is captured whole, and runs in MLX.
-HOST_FUNCTIONS: dict[str, Any] = {
-    **dict.fromkeys(("det", "lu", "lu_factor", "slogdet", "solve"), mx.linalg),
-    **dict.fromkeys(("from_fp8", "gather_qqmm", "qqmm", "quantize", "segmented_mm", "to_fp8"), mx),
-}
-
-# The type of what mx.grad, mx.vmap, mx.compile and mx.checkpoint return.
-_TRANSFORMED = type(mx.checkpoint(abs))
-MLX_WRAPPERS = (_TRANSFORMED, mx.custom_function)
+from mlxbridge.capture.custom import CustomFunctions
+from mlxbridge.capture.recorder import Recorder
+from mlxbridge.graph.primitives import HOST_FUNCTIONS
+from mlxbridge.internals.wrappers import TRANSFORMED, Callee, held_by, is_transparent
 
 OPAQUE = "mlxbridge_opaque"
 
@@ -32,29 +23,29 @@ class Trace:
     recorder: Recorder
     custom: CustomFunctions
     # By id, with the function itself so that the id is not reused.
-    transparent: dict[int, tuple[Function, bool]] = field(default_factory=dict)
+    transparent: dict[int, tuple[Callee, bool]] = field(default_factory=dict)
 
 
-def _on_cpu(trace: Trace, real: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _on_cpu(trace: Trace, real: Callee, /, *args: Any, **kwargs: Any) -> Any:
     """The CPU decomposes what a GPU keeps fused."""
     kwargs.pop("force_fused", None)
     return real(*args, **{**kwargs, "stream": mx.cpu})
 
 
-def _rope(trace: Trace, real: Function, /, a: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+def _rope(trace: Trace, real: Callee, /, a: mx.array, *args: Any, **kwargs: Any) -> mx.array:
     """The CPU would round the tables of sines to the input's dtype, which a GPU does not."""
     wide = a.astype(mx.float32) if a.dtype in HALVES else a
     return _on_cpu(trace, real, wide, *args, **kwargs).astype(a.dtype)
 
 
-def _rms_norm(trace: Trace, real: Function, /, x: Any, weight: Any, eps: float, **_: Any) -> mx.array:
+def _rms_norm(trace: Trace, real: Callee, /, x: Any, weight: Any, eps: float, **_: Any) -> mx.array:
     y = real(x, weight, eps, stream=mx.cpu)
     trace.recorder.region("RMSNorm", [a.astype(y.dtype) for a in (x, weight) if a is not None], y, eps=eps)
     return y
 
 
 def _layer_norm(
-    trace: Trace, real: Function, /, x: Any, weight: Any, bias: Any, eps: float, **_: Any
+    trace: Trace, real: Callee, /, x: Any, weight: Any, bias: Any, eps: float, **_: Any
 ) -> mx.array:
     y = real(x, weight, bias, eps, stream=mx.cpu)
     weight = mx.ones(x.shape[-1]) if weight is None else weight
@@ -65,7 +56,7 @@ def _layer_norm(
 
 def _dequantize(
     trace: Trace,
-    real: Function,
+    real: Callee,
     /,
     w: mx.array,
     scales: mx.array,
@@ -85,7 +76,7 @@ def _dequantize(
     return y
 
 
-def _host(name: str, trace: Trace, real: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _host(name: str, trace: Trace, real: Callee, /, *args: Any, **kwargs: Any) -> Any:
     if _exports(name, *args, **kwargs):
         return real(*args, **kwargs)
     results = real(*args, **kwargs)
@@ -93,7 +84,7 @@ def _host(name: str, trace: Trace, real: Function, /, *args: Any, **kwargs: Any)
     given = dict[int | str, Any]([*enumerate(args), *kwargs.items()])
     arrays = {key: x for key, x in given.items() if isinstance(x, mx.array)}
     outputs = _opaque(list(arrays.values()), as_list(results))
-    # A dtype argument only ever sets the result's dtype, which replay restores.
+    # A dtype argument only ever sets the result's dtype, which the interpreter restores.
     settings = tuple((key, x) for key, x in given.items() if not isinstance(x, mx.array | mx.Dtype))
     trace.recorder.region("Host", arrays, outputs, name=name, operands=tuple(arrays), settings=settings)
     return outputs[0] if isinstance(results, mx.array) else type(results)(outputs)
@@ -119,14 +110,14 @@ def _opaque(inputs: list[mx.array], like: list[mx.array]) -> list[mx.array]:
     )
 
 
-def _invert(trace: Trace, real: Function, /, x: Any, **kwargs: Any) -> mx.array:
+def _invert(trace: Trace, real: Callee, /, x: Any, **kwargs: Any) -> mx.array:
     if not isinstance(x, mx.array) or not mx.issubdtype(x.dtype, mx.integer):
         return real(x, **kwargs)
     return x ^ mx.array(-1).astype(x.dtype)
 
 
 def _logcumsumexp(
-    trace: Trace, real: Function, /, x: mx.array, axis: int | None = None, **options: Any
+    trace: Trace, real: Callee, /, x: mx.array, axis: int | None = None, **options: Any
 ) -> mx.array:
     """MLX exports every scan but this one. The doubling form is what mx.grad and mx.vmap get to see."""
     y = real(x, axis, **options)
@@ -146,10 +137,10 @@ def _logcumsumexp(
     return y
 
 
-def _transformed(trace: Trace, real: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _transformed(trace: Trace, real: Callee, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Look through mx.compile and mx.checkpoint, which change no value but leave primitives of their own."""
     if id(wrapper) not in trace.transparent:
-        trace.transparent[id(wrapper)] = wrapper, _is_transparent(partial(real, wrapper))
+        trace.transparent[id(wrapper)] = wrapper, is_transparent(wrapper)
     if trace.transparent[id(wrapper)][1]:
         return held_by(wrapper)[-1](*args, **kwargs)
     with trace.recorder.within("", (args, kwargs), is_transform=True) as results:
@@ -157,30 +148,7 @@ def _transformed(trace: Trace, real: Function, wrapper: Any, /, *args: Any, **kw
     return results[0]
 
 
-def _is_transparent(call: Function) -> bool:
-    """All of MLX's wrappers share a type, but only grad and vmap refuse a lone keyword, as "[grad] ..."."""
-
-    class Reached(BaseException):
-        pass
-
-    def stop(frame: Any, event: str, _: Any) -> None:
-        if event == "call":
-            raise Reached
-
-    previous = sys.getprofile()
-    try:
-        sys.setprofile(stop)
-        call(mlxbridge_probe=None)
-    except (ValueError, TypeError) as error:
-        return not str(error).startswith("[")
-    except Reached:
-        pass
-    finally:
-        sys.setprofile(previous)
-    return True
-
-
-STAND_INS: list[tuple[Any, str, Function]] = [
+STAND_INS: list[tuple[Any, str, Callee]] = [
     (mx.fast, "rms_norm", _rms_norm),
     (mx.fast, "layer_norm", _layer_norm),
     (mx.fast, "rope", _rope),
@@ -196,7 +164,9 @@ STAND_INS: list[tuple[Any, str, Function]] = [
     # Libraries ask these before they choose a kernel over their plain form, which is the one that converts.
     (mx.metal, "is_available", lambda trace, real: False),
     (mx.cuda, "is_available", lambda trace, real: False),
+    (mx, "default_device", lambda trace, real: mx.Device(mx.cpu)),
+    (mx, "set_default_device", lambda trace, real, device: None),
     (mx.custom_function, "__call__", lambda trace, /, *args, **kwargs: trace.custom.call(*args, **kwargs)),
-    (_TRANSFORMED, "__call__", _transformed),
+    (TRANSFORMED, "__call__", _transformed),
     *((owner, name, partial(_host, name)) for name, owner in HOST_FUNCTIONS.items()),
 ]

@@ -9,19 +9,18 @@ A first trace finds out which rules the function's transforms use, and so how to
   makes MLX rebuild the graph with their bodies in their place.
 """
 
-import gc
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 from mlx.utils import tree_map
 
+from mlxbridge.capture.recorder import Recorder, arrays_in
 from mlxbridge.graph.ir import Graph, Node, Value
-from mlxbridge.graph.recorder import Recorder, arrays_in
+from mlxbridge.internals.wrappers import Callee, held_by
 
-Function = Callable[..., Any]
 Mode = Literal["detect", "body", "detour", "map"]
 
 
@@ -52,7 +51,7 @@ class CustomFunctions:
     detours: list[_Detour] = field(default_factory=list)
     _in_rule: set[int] = field(default_factory=set)
 
-    def call(self, real: Function, custom: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, real: Callee, custom: Any, /, *args: Any, **kwargs: Any) -> Any:
         body, *rules = held_by(custom)
         if self.mode == "map":
             return real(custom, *args, **kwargs)
@@ -70,7 +69,7 @@ class CustomFunctions:
         finally:
             self._in_rule.remove(id(custom))
 
-    def _spy(self, real: Function, body: Function) -> Any:
+    def _spy(self, real: Callee, body: Callee) -> Any:
         def refuse(*_: Any, **__: Any) -> None:
             raise NeedsMode("map")
 
@@ -78,14 +77,18 @@ class CustomFunctions:
             self.differentiated = True
             # Made-up gradients, which tell if they are transformed in turn.
             watched = mx.custom_function(lambda inputs, _: inputs)
-            watched.vjp(refuse), watched.jvp(refuse), watched.vmap(refuse)
+            watched.vjp(refuse)
+            watched.jvp(refuse)
+            watched.vmap(refuse)
             return real(watched, list(arrays_in((primals, kwargs))), cotangents)
 
         spy = mx.custom_function(body)
-        spy.vjp(note), spy.jvp(refuse), spy.vmap(refuse)
+        spy.vjp(note)
+        spy.jvp(refuse)
+        spy.vmap(refuse)
         return spy
 
-    def _with_detour(self, rule: Function, args: Any, kwargs: Any, outputs: Any) -> Any:
+    def _with_detour(self, rule: Callee, args: Any, kwargs: Any, outputs: Any) -> Any:
         """`outputs`, with a gradient that meets each output's tag and then each input's, in products."""
         tags: list[mx.array] = []
 
@@ -106,7 +109,8 @@ class CustomFunctions:
             for x, gradient in zip(inputs, arrays_in(gradients), strict=False)
             if mx.issubdtype(x.dtype, mx.floating)
         ]
-        input_tags, remaining = [_tag(x) for x, _ in pairs], iter(tags)
+        input_tags = [_tag(x) for x, _ in pairs]
+        remaining = iter(tags)
         total = sum(
             ((tag * x.flatten()).sum() for tag, (x, _) in zip(input_tags, pairs, strict=True)), mx.array(0.0)
         )
@@ -142,12 +146,7 @@ class CustomFunctions:
         return _rewired(graph, same)
 
 
-def held_by(wrapper: Any) -> list[Any]:
-    """MLX shows the functions inside one of its wrappers to the garbage collector alone."""
-    return [x for x in gc.get_referents(wrapper) if x is not type(wrapper)]
-
-
-def _is_vjp(first_rule: Function, kwargs: dict[str, Any]) -> bool:
+def _is_vjp(first_rule: Callee, kwargs: dict[str, Any]) -> bool:
     """A vjp rule comes first if there is one. It takes three arguments, and the other rules two."""
 
     def takes(count: int) -> bool:
@@ -167,7 +166,7 @@ def _tag(like: mx.array) -> mx.array:
     return tag
 
 
-def _mapped(fn: Function, tree: Any) -> Any:
+def _mapped(fn: Callee, tree: Any) -> Any:
     return tree_map(lambda leaf: fn(leaf) if isinstance(leaf, mx.array) else leaf, tree)
 
 

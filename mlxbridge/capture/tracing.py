@@ -10,21 +10,15 @@ import mlx.core as mx
 
 from mlxbridge import op
 from mlxbridge.arrays import alias, as_list, evaluate
+from mlxbridge.capture.custom import CustomFunctions, Mode, NeedsMode
+from mlxbridge.capture.intercept import intercepting, reaching_everywhere
+from mlxbridge.capture.modules import ModuleWatcher, differs
+from mlxbridge.capture.recorder import Recorder
+from mlxbridge.capture.stand_ins import OPAQUE
 from mlxbridge.errors import ConversionError
-from mlxbridge.graph.custom import CustomFunctions, Mode, NeedsMode
-from mlxbridge.graph.exporter import (
-    NotExportable,
-    kernel_init_values,
-    read_graph,
-    same_arrays,
-    with_placeholders,
-)
-from mlxbridge.graph.intercept import intercepting, reaching_everywhere
-from mlxbridge.graph.ir import Graph, Node
-from mlxbridge.graph.kernels import call_of
-from mlxbridge.graph.modules import ModuleWatcher, differs
-from mlxbridge.graph.recorder import Recorder
-from mlxbridge.graph.stand_ins import OPAQUE
+from mlxbridge.graph.ir import Graph, Node, Value
+from mlxbridge.internals.export import NotExportable, describe, same_arrays, with_placeholders
+from mlxbridge.internals.kernel_calls import call_of, init_values
 
 FlatFunction = Callable[..., mx.array | Sequence[mx.array]]
 
@@ -57,7 +51,7 @@ def capture_repeatable(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
     previous = capture(fn, inputs)
     for _ in range(2):
         graph = capture(fn, inputs)
-        if _same_graph(previous, graph):
+        if same_graph(previous, graph):
             return graph
         previous = graph
     raise NotStatic(
@@ -66,7 +60,7 @@ def capture_repeatable(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
     )
 
 
-def _same_graph(first: Graph, second: Graph) -> bool:
+def same_graph(first: Graph, second: Graph) -> bool:
     def steps(graph: Graph) -> list[object]:
         return [(n.op, n.attrs, n.output.shape, [x.is_constant for x in n.inputs]) for n in graph.nodes]
 
@@ -115,7 +109,7 @@ def _capture(fn: FlatFunction, inputs: Sequence[mx.array], mode: Mode) -> Graph:
         raise
     if custom.differentiated:
         raise NeedsMode("detour")
-    nodes, values = read_graph(recorder.arrays)
+    nodes, values = _read_graph(recorder.arrays)
     recorder.annotate(nodes, values)
     for value in values[given]:
         value.data = None
@@ -126,6 +120,19 @@ def _capture(fn: FlatFunction, inputs: Sequence[mx.array], mode: Mode) -> Graph:
     return graph
 
 
+def _read_graph(arrays: Sequence[mx.array]) -> tuple[list[Node], list[Value]]:
+    """The nodes behind `arrays`, in the exporter's order, and each array's value."""
+    exported = describe(arrays)
+    values = {name: Value.constant(data) for name, data in exported.constants.items()}
+    nodes = []
+    for primitive in exported.primitives:
+        results = {name: Value(shape, dtype) for name, (shape, dtype) in primitive.outputs.items()}
+        inputs = tuple(values[name] for name in primitive.inputs)
+        nodes.append(Node(primitive.op, inputs, tuple(results.values()), primitive.attrs))
+        values.update(results)
+    return nodes, [values[name] for name in exported.outputs]
+
+
 def _describe_kernels(kernels: list[Node], fn: FlatFunction, inputs: Sequence[mx.array], mode: Mode) -> None:
     if any(OPAQUE in node.attrs["name"] for node in kernels):
         raise ConversionError("A custom rule cannot be captured beside an op that MLX does not export")
@@ -134,8 +141,8 @@ def _describe_kernels(kernels: list[Node], fn: FlatFunction, inputs: Sequence[mx
     outputs += [
         gradient for detour in custom.detours for gradient in custom.recorder.arrays[detour.gradients]
     ]
-    for node, init_value in zip(kernels, kernel_init_values(kernels, outputs), strict=True):
-        node.attrs = call_of(node, init_value)
+    for node, init_value in zip(kernels, init_values([node.attrs for node in kernels], outputs), strict=True):
+        node.attrs = call_of(node.attrs, len(node.inputs) + len(node.outputs), init_value)
 
 
 def _results(fn: FlatFunction, custom: CustomFunctions, inputs: list[mx.array]) -> list[mx.array]:

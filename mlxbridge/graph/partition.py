@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mlxbridge.graph.interpreter import run_node
 from mlxbridge.graph.ir import Graph, Node, Value, subgraph
 from mlxbridge.graph.primitives import MOVEMENT, PRODUCTS
-from mlxbridge.graph.replay import run_node
 
 # Handing tensors to another runtime and back costs about as much as this many elementwise results.
 _CROSSING_COST = 1 << 16

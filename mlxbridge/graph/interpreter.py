@@ -13,7 +13,7 @@ from mlxbridge.errors import ConversionError
 from mlxbridge.graph import indexing
 from mlxbridge.graph.ir import Graph, Node, Value
 from mlxbridge.graph.kernels import run_kernel
-from mlxbridge.graph.stand_ins import HOST_FUNCTIONS
+from mlxbridge.graph.primitives import HOST_FUNCTIONS
 
 Rule = Callable[..., Any]
 
@@ -193,12 +193,12 @@ _SHAPED_RULES: dict[str, Rule] = {
     "View": lambda node, x: x.view(node.output.dtype),
 }
 
-REPLAYABLE = frozenset(_RULES) | frozenset(_SHAPED_RULES)
+KNOWN_OPS = frozenset(_RULES) | frozenset(_SHAPED_RULES)
 
 
 def run_node(node: Node, operands: Sequence[mx.array]) -> list[mx.array]:
     """The node's results, lazily."""
-    if node.op not in REPLAYABLE:
+    if node.op not in KNOWN_OPS:
         raise ConversionError(f"{node} is a primitive that mlxbridge cannot run")
     rule = _RULES.get(node.op) or partial(_SHAPED_RULES[node.op], node)
     cpu_only = any(value.dtype == mx.float64 for value in node.inputs + node.outputs)
@@ -222,7 +222,7 @@ def steps(
         yield node, results
 
 
-def replay(graph: Graph, inputs: Sequence[mx.array], run: Rule = run_node) -> list[mx.array]:
+def interpret(graph: Graph, inputs: Sequence[mx.array], run: Rule = run_node) -> list[mx.array]:
     """The graph's outputs, lazily."""
     known, wanted = dict(zip(graph.inputs, inputs, strict=True)), set(graph.outputs)
     for node, results in steps(graph, inputs, run):

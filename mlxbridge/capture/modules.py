@@ -10,8 +10,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxbridge.arrays import alias, evaluate
-from mlxbridge.graph.exporter import are_casts, same_arrays
-from mlxbridge.graph.recorder import Recorder, Scope
+from mlxbridge.capture.recorder import Recorder, Scope
+from mlxbridge.internals.export import are_casts, same_arrays
 
 # The `__call__` of MLX's activation modules is a lambda.
 _METHODS = ("__call__", "<lambda>", "update")
@@ -100,6 +100,8 @@ class ModuleWatcher:
         if len(now) == len(before) and all(same_arrays(before, now)):
             return
         for (module, entries, arrays), held in zip(self._saved, held_now, strict=True):
+            if not _evaluates(arrays) and _evaluates(held):
+                continue  # It was first seen inside mx.compile, which has since put its weights back.
             was_updated = id(module) in self._updated
             if self._updated.get(id(module), True):
                 name = self._paths[id(module)] or type(module).__name__

@@ -1,4 +1,4 @@
-"""A traced graph, stored and replayed on fresh input, gives what the function gives."""
+"""A traced graph, stored and interpreted on fresh input, gives what the function gives."""
 
 import json
 
@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlxbridge.graph import replay, storage, trace
+from mlxbridge.capture import trace
+from mlxbridge.graph import interpret, storage
 
 W = mx.random.normal((6, 64, 64), key=mx.random.key(0))
 INDEX = mx.array([2, -1, 0])
@@ -157,18 +158,18 @@ FUNCTIONS = {
 }
 
 
-def assert_replays(fn, example, fresh):
+def assert_interpreted(fn, example, fresh):
     arrays = {}
     stored = json.dumps(storage.to_json(trace(fn, example), arrays))
-    results = replay(storage.from_json(json.loads(stored), arrays), [fresh])
+    results = interpret(storage.from_json(json.loads(stored), arrays), [fresh])
     for i, (result, expected) in enumerate(zip(results, fn(fresh), strict=True)):
         assert (result.shape, result.dtype) == (expected.shape, expected.dtype), i
         assert mx.allclose(result, expected, 1e-5, 1e-4, equal_nan=True), i
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_replay(name):
-    assert_replays(FUNCTIONS[name], *mx.random.normal((2, 4, 64), key=mx.random.key(1)))
+def test_interpreter(name):
+    assert_interpreted(FUNCTIONS[name], *mx.random.normal((2, 4, 64), key=mx.random.key(1)))
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
@@ -180,4 +181,4 @@ def test_reshapes_of_broadcasts(axes, random):
     for factor in factors if random.random() < 0.7 else random.sample(factors, len(factors)):
         target = [*target, factor] if random.random() < 0.6 else [*target[:-1], target[-1] * factor]
     x = mx.array(np.random.default_rng(0).random([1 if repeated else size for size, repeated in axes]))
-    assert_replays(lambda x: [mx.exp(mx.broadcast_to(x, full).reshape(target)) + 1], x, x + 1)
+    assert_interpreted(lambda x: [mx.exp(mx.broadcast_to(x, full).reshape(target)) + 1], x, x + 1)
