@@ -1,4 +1,4 @@
-// MSL's primitives on the host with Metal's real geometry: threads are fibers that scheduler.h runs.
+// MSL's primitives on the host with Metal's real geometry: threads are fibers that host/scheduler.h runs.
 // MSL_STRICT builds are instrumented by the compiler's sanitizers, whose hooks are defined here.
 #pragma once
 
@@ -65,6 +65,16 @@ struct SourceLocation {
 #define MSL_HOOK extern "C" MSL_UNWATCHED __attribute__((visibility("hidden"), noinline, used))
 
 MSL_EXPORT MSL_UNWATCHED void msl_connect(const msl::detail::Services* services) { msl::detail::services = services; }
+
+#ifdef MSL_STRICT
+#define MSL_IS_STRICT true
+#else
+#define MSL_IS_STRICT false
+#endif
+#define MSL_RUN(thread, group)                                                                    \
+  MSL_EXPORT MSL_UNWATCHED void msl_run(msl::detail::Launch* launch, msl::detail::Fault* fault) { \
+    msl::detail::services->run(launch, fault, {thread, group, MSL_IS_STRICT});                    \
+  }
 
 // A GPU gives an undefined value here, but a CPU would end the process.
 MSL_HOOK void __ubsan_handle_divrem_overflow(void* at, void*, void*) {

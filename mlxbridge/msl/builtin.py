@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlxbridge.msl.build import Build, Size3
 from mlxbridge.msl.cuda import CudaBuild
 from mlxbridge.msl.generated import Definition, Launcher, Template, TemplateValue, generate, kind_of
-from mlxbridge.msl.host import EmulatorBuild, OneLaneBuild
+from mlxbridge.msl.host import emulator_build, one_lane_build
 from mlxbridge.msl.target import Target
 from mlxbridge.msl.toolchain import SOURCES, CannotLaunch
 
@@ -115,7 +115,7 @@ class Kernel:
         generated = generate(self.definition, [kind_of(x) for x in arrays], dtypes, template)
         if target == "cuda":
             return CudaBuild(generated, dtypes, converged=True)
-        return (OneLaneBuild if target == "cpu" else EmulatorBuild)(generated, dtypes)
+        return (one_lane_build if target == "cpu" else emulator_build)(generated, dtypes)
 
 
 def _launch_on_metal(

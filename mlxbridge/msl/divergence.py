@@ -1,4 +1,4 @@
-"""Marks where the lanes of a SIMD group may part ways, for the scheduler in dialect/scheduler.h.
+"""Marks where the lanes of a SIMD group may part ways, for the scheduler in host/scheduler.h.
 
 On a GPU, lanes that take different branches meet again where the branch ends. Fibers only do so if told.
 """

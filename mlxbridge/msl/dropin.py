@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import lru_cache
 from operator import index
-from typing import Any, NoReturn, cast
+from typing import Any
 
 import mlx.core as mx
 
@@ -17,20 +17,19 @@ from mlxbridge.msl.cuda import CudaBuild
 from mlxbridge.msl.generated import (
     Definition,
     InputKind,
-    Launcher,
     Template,
     TemplateValue,
     generate,
     kind_of,
 )
-from mlxbridge.msl.host import EmulatorBuild, ScheduledBuild
+from mlxbridge.msl.host import emulator_build, scheduled_build
 from mlxbridge.msl.target import Target, choose_target
 
 _MAX_THREADS_PER_GROUP = 1024
 _BUILDS: dict[Target, Callable[..., Build]] = {
     "cuda": CudaBuild,
-    "cpu": ScheduledBuild,
-    "emulator": EmulatorBuild,
+    "cpu": scheduled_build,
+    "emulator": emulator_build,
 }
 
 _tracing = ContextVar("tracing kernels", default=False)
@@ -95,11 +94,7 @@ class MetalKernel:
                     mx.full(s, init_value or 0, t) for s, t in zip(output_shapes, output_dtypes, strict=True)
                 ]
             clamped = min(threadgroup[0], grid[0]), min(threadgroup[1], grid[1]), min(threadgroup[2], grid[2])
-
-            def launch(*arrays: mx.array) -> list[mx.array]:
-                return build(arrays, output_shapes, grid, clamped, init_value)
-
-            return (launch if target == "cuda" else self._without_derivatives(launch))(*arrays)
+            return build(arrays, output_shapes, grid, clamped, init_value)
 
     def _check(self, output_shapes: Sequence[Sequence[int]], threadgroup: Size3) -> None:
         name, outputs = self.definition.name, len(self.definition.output_names)
@@ -122,19 +117,6 @@ class MetalKernel:
         template: Template = tuple((name, value) for name, _, value in typed)
         generated = generate(self.definition, inputs, output_dtypes, template)
         return generated.text, _BUILDS[target](generated, output_dtypes)
-
-    def _without_derivatives(self, launch: Launcher) -> Launcher:
-        """MLX takes a result computed on the host for a constant, whose derivative would silently be zero."""
-
-        def refuse(*_: object) -> NoReturn:
-            raise KernelError(
-                f"kernel {self.definition.name!r} has no derivative: give it one with mx.custom_function"
-            )
-
-        guarded = mx.custom_function(launch)
-        guarded.vjp(refuse)
-        guarded.jvp(refuse)
-        return cast(Launcher, guarded)
 
 
 def _size3(values: Sequence[int], what: str, least: int) -> Size3:

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, cast
+from dataclasses import dataclass, field
+from typing import Literal, cast
 
 import mlx.core as mx
 
 from mlxbridge.errors import KernelError
+from mlxbridge.internals.kernel_text import SMALLEST_DEVICE_INPUT, kernel_text, native_metal_kernel
 
 Launcher = Callable[..., list[mx.array]]
 TemplateValue = bool | int | mx.Dtype
@@ -15,17 +16,13 @@ Template = tuple[tuple[str, TemplateValue], ...]
 # All that MLX's signature depends on: an input's dtype, and whether it is 0-d, small or large.
 InputKind = tuple[mx.Dtype, tuple[int, ...]]
 
-# Kept from import, because `patch_metal_kernel` and graph capture replace it.
-native_metal_kernel = mx.fast.metal_kernel
-
-_SMALLEST_DEVICE_INPUT = 8
 _METAL_BUFFER_SLOTS = 31
 _PARAMETER = re.compile(r"(\w+) \[\[(buffer\(\d+\)|\w+)\]\]")
 _INSTANTIATION = re.compile(r"\ntemplate \[\[host_name\(.*\) (\w+<.*>);\n$")
 
 
 def kind_of(x: mx.array) -> InputKind:
-    return x.dtype, (_SMALLEST_DEVICE_INPUT,) if x.size >= _SMALLEST_DEVICE_INPUT else (1,) if x.ndim else ()
+    return x.dtype, (SMALLEST_DEVICE_INPUT,) if x.size >= SMALLEST_DEVICE_INPUT else (1,) if x.ndim else ()
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Definition:
     header: str = ""
     ensure_row_contiguous: bool = True
     atomic_outputs: bool = False
-    compile_options: dict[str, str] | None = None
+    compile_options: dict[str, str] | None = field(default=None, hash=False)
 
     def native(self) -> Launcher:
         return cast(Launcher, native_metal_kernel(**vars(self)))
@@ -83,15 +80,14 @@ class Generated:
 def generate(
     definition: Definition, inputs: Sequence[InputKind], output_dtypes: Sequence[mx.Dtype], template: Template
 ) -> Generated:
-    """Ask MLX for the text, which it hands over during export even where there is no Metal."""
+    """What a Mac would compile for a call with such inputs, outputs and template values."""
     if not re.fullmatch(r"\w*", definition.name, re.ASCII):
         raise KernelError(
             f"kernel {definition.name!r}: Metal needs a name of letters, digits and underscores"
         )
     native = definition.native()
-    events: list[dict[str, Any]] = []
 
-    def call(_: mx.array) -> list[mx.array]:
+    def launch() -> list[mx.array]:
         return native(
             inputs=[mx.zeros(shape, dtype, stream=mx.cpu) for dtype, shape in inputs],
             output_shapes=[(1,)] * len(output_dtypes),
@@ -101,8 +97,7 @@ def generate(
             template=list(template),
         )
 
-    mx.export_function(events.append, call, mx.array(0))
-    text = next(event for event in events if event.get("name") == "CustomKernel")["arguments"][1]
+    text = kernel_text(launch)
     signature = text[len(definition.header) : text.rindex(definition.source + "\n}\n")]
     function = signature.split("[[kernel]] void ")[1].split("(")[0]
     if template and (instantiation := _INSTANTIATION.search(text)):

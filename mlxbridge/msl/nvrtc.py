@@ -30,7 +30,7 @@ def compile_cuda(source: str, kernel: Generated) -> bytes:
     nvrtc, major, minor = library(), ctypes.c_int(), ctypes.c_int()
     nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     options = ["--device-as-default-execution-space", "--std=c++17", f"--gpu-architecture={architecture()}"]
-    key = repr((source, options, major.value, minor.value, toolchain.dialect_digest()))
+    key = repr((source, options, major.value, minor.value, toolchain.headers_digest(toolchain.DIALECT)))
 
     def build(path: Path) -> None:
         path.write_bytes(_run(source, [*options, f"-I{toolchain.DIALECT}"], kernel))

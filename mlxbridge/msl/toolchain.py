@@ -7,11 +7,15 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import resources
 from pathlib import Path
+from typing import Any, TypeVar
 
 from mlxbridge.errors import KernelError
 from mlxbridge.msl import cache as disk
@@ -19,22 +23,30 @@ from mlxbridge.msl.generated import Generated
 
 SOURCES = Path(str(resources.files("mlxbridge.custom_kernels")))
 DIALECT = SOURCES / "dialect"
+HOST = SOURCES / "host"
 
 # The name under which a compiler reports lines of the kernel's own text.
 KERNEL_FILE = "msl_kernel"
 
-_COMMON = ("-std=c++17", "-Werror=vla", "-Werror=return-type", "-fmax-errors=1", "-fsigned-char")
 # Hidden, or the loader would merge the static tables of two kernels that share a name.
-_LIBRARY = (
-    "-fPIC",
-    "-fvisibility=hidden",
+_SHARED = ("-shared", "-fPIC", "-fvisibility=hidden", "-fmax-errors=1")
+_KERNEL = (
+    "-std=c++17",
+    "-Werror=vla",
+    "-Werror=return-type",
+    "-fsigned-char",
     "-fno-strict-aliasing",
     "-fno-exceptions",
+    "-fno-threadsafe-statics",
     "-fno-math-errno",
     "-fno-trapping-math",
 )
+# Named, so that no sanitizer's runtime comes along. The C++ library would also double the time to link.
+_KERNEL_LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", *(() if sys.platform == "darwin" else ("-lgcc",)))
 _AS_OPENCL = ("-cl-std=clc++", "-cl-no-stdinc", "-target", "x86_64-unknown-linux", "-x", "cl")
 NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+
+Library = TypeVar("Library", bound=ctypes.CDLL)
 
 
 class CannotLaunch(KernelError):
@@ -137,8 +149,8 @@ def check_address_spaces(clang: Compiler, source: str, kernel: Generated) -> Non
 
 
 @cache
-def dialect_digest() -> str:
-    return disk.digest(b"".join(path.read_bytes() for path in sorted(DIALECT.glob("*.h"))))
+def headers_digest(folder: Path) -> str:
+    return disk.digest(b"".join(path.read_bytes() for path in sorted(folder.glob("*.h"))))
 
 
 @cache
@@ -152,24 +164,70 @@ def _processor() -> str:
     )
 
 
-def load_library(
-    source: str, flags: Sequence[str], kernel: Generated | None = None, checked_as: str | None = None
-) -> ctypes.CDLL:
-    """Build `source`, or take it from the cache. `checked_as` must pass the address-space check first."""
+def build_kernel(source: str, flags: Sequence[str], kernel: Generated, checked_as: str | None = None) -> Path:
+    """A shared library, from the cache if it is there. `checked_as` must pass the address-space check."""
+    checker = address_space_checker() if checked_as else None
+    check = partial(check_address_spaces, checker, checked_as or "", kernel) if checker else None
+    return _build(source, (*_KERNEL, *flags), _KERNEL_LIBRARIES, repr(checker), kernel, check)
+
+
+def build_host_library(source: str, flags: Sequence[str], libraries: Sequence[str] = ()) -> Path:
+    """The same for what runs kernels, in custom_kernels/host."""
+    return _build(source, (*flags, f"-I{HOST}"), libraries, headers_digest(HOST))
+
+
+def _build(
+    source: str,
+    flags: Sequence[str],
+    libraries: Sequence[str],
+    depends_on: str,
+    kernel: Generated | None = None,
+    check: Callable[[], None] | None = None,
+) -> Path:
     compiler = host_compiler()
     if compiler is None:
         raise CannotLaunch(
             "running a kernel on the CPU needs a C++ compiler: install one, or name it in $CXX"
         )
-    checker = address_space_checker() if checked_as else None
+    arguments = [*_SHARED, *flags, "-x", "c++", "-", "-x", "none", *libraries]
 
     def build(library: Path) -> None:
-        if checker and checked_as and kernel:
-            check_address_spaces(checker, checked_as, kernel)
-        # Linked in a step of its own, so that no sanitizer's runtime comes along.
-        unlinked = library.with_suffix(".o")
-        compiler.run([*_COMMON, *_LIBRARY, *flags, "-c", "-o", unlinked, "-x", "c++", "-"], source, kernel)
-        compiler.run(["-shared", "-o", library, unlinked])
+        run = partial(compiler.run, [*arguments, "-o", library], source, kernel)
+        if check:
+            concurrently(check, run)
+        else:
+            run()
 
-    key = repr((source, flags, _COMMON, _LIBRARY, compiler, checker, _processor(), dialect_digest()))
-    return ctypes.CDLL(str(disk.fetch(disk.digest(key.encode()), build)))
+    key = repr((source, arguments, compiler, depends_on, _processor(), headers_digest(DIALECT)))
+    return disk.fetch(disk.digest(key.encode()), build)
+
+
+def load(path: Path, kind: type[Library]) -> Library:
+    """It is never unloaded, since a node of MLX's graph may run its code at any time."""
+    try:
+        return kind(str(path))
+    except OSError as error:
+        raise KernelError(f"what the C++ compiler built cannot be loaded: {error}") from None
+
+
+def concurrently(first: Callable[[], Any], *others: Callable[[], Any]) -> list[Any]:
+    """The results of the calls, or the first one's error, once all have ended."""
+    futures: list[Future[Any]] = [Future() for _ in others]
+
+    def settle(future: Future[Any], call: Callable[[], Any]) -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    # Not an executor, which takes no work once the main thread has ended.
+    for future, call in zip(futures, others, strict=True):
+        try:
+            threading.Thread(target=settle, args=(future, call)).start()
+        except RuntimeError:  # the interpreter is exiting
+            settle(future, call)
+    try:
+        result = first()
+    finally:
+        wait(futures)
+    return [result, *(future.result() for future in futures)]

@@ -47,7 +47,7 @@ def test_concurrent_processes_then_a_corrupt_entry(folder):
 
 def test_an_entry_is_keyed_on_source_compiler_and_processor(folder, monkeypatch):
     def entries_after(source):
-        toolchain.load_library(source, ())
+        toolchain.build_host_library(source, ())
         return len(list(folder.iterdir()))
 
     assert [entries_after(source) for source in ("int a;", "int a;", "int b;")] == [1, 1, 2]
@@ -71,7 +71,7 @@ def test_a_home_that_cannot_be_written_is_no_obstacle(monkeypatch):
 
 def test_a_failed_build_leaves_nothing(folder):
     with pytest.raises(KernelError):
-        toolchain.load_library("not C++", ())
+        toolchain.build_host_library("not C++", ())
     assert list(folder.iterdir()) == []
 
 

@@ -141,11 +141,6 @@ def test_a_bare_kernel_has_no_gradient_but_can_be_given_one(target):
     assert mx.grad(lambda x: doubled(x).sum())(mx.ones(3)).tolist() == [2, 2, 2]
 
 
-def test_compile_on_the_host_is_refused_clearly():
-    with on_path("cpu"), pytest.raises(KernelError, match=r"cannot run under mx\.vmap or mx\.compile"):
-        mx.compile(scale)(mx.ones(3))
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

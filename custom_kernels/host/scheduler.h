@@ -32,16 +32,6 @@ namespace msl::detail {
 constexpr unsigned WIDTH = 32;
 constexpr size_t STACK_BYTES = 1 << 20, GUARD_BYTES = 1 << 16, ENTRY_BYTES = 1 << 12;
 
-// Mirrored by `_Job` in mlxbridge/msl/host.py.
-struct Job {
-  void (*thread)(void* const* arguments, const Place* place);
-  void (*group)(void* const* arguments, Place* place);  // if not null, runs a whole group without fibers
-  const Buffer* buffers;                                // if not null, every access is checked against these
-  int buffer_count;
-  int line;  // of a fault, or 0
-  char message[512];
-};
-
 struct Fiber {
   enum State { READY, AT_SIMD, AT_BARRIER, DONE };
 
@@ -62,8 +52,9 @@ struct Scheduler {
   std::vector<std::unique_ptr<Fiber>> fibers;
   jmp_buf context, aborted;
   Fiber* current;
-  Launch* launch;
-  Job* job;
+  void* const* arguments;
+  Entries entries;
+  Fault* fault;
   MemoryWatch memory;
   unsigned active;         // the lanes of the exchange just made,
   char values[WIDTH * 32];  // and what they offered
@@ -74,9 +65,9 @@ static thread_local Scheduler scheduler;
 static void fail(int line, const char* format, ...) {
   va_list values;
   va_start(values, format);
-  vsnprintf(scheduler.job->message, sizeof(Job::message), format, values);
+  vsnprintf(scheduler.fault->message, sizeof(Fault::message), format, values);
   va_end(values);
-  scheduler.job->line = line;
+  scheduler.fault->line = line;
   _longjmp(scheduler.aborted, 1);
 }
 
@@ -90,7 +81,7 @@ static void fiber_main() {
   for (Scheduler& s = scheduler;;) {
     suspend(s, Fiber::DONE);
     const Place place = s.current->place;  // on the stack, where the kernel may read it
-    s.job->thread(s.launch->arguments, &place);
+    s.entries.thread(s.arguments, &place);
   }
 }
 
@@ -181,7 +172,30 @@ static Scheduler& wait(Fiber::State state, int line, int fences, const void* val
   return s;
 }
 
+static void run(Launch* launch, Fault* fault, Entries entries) {
+  Scheduler& s = scheduler;
+  s.entries = entries;
+  s.fault = fault;
+  if (_setjmp(s.aborted)) {
+    s.fibers.clear();
+    s.memory = {};
+    return;
+  }
+  s.arguments = entries.strict ? s.memory.begin_launch(*launch) : launch->arguments;
+  Place group;
+  group.set_dispatch(launch->grid, launch->size, WIDTH);
+  for (unsigned long long next, last; launch->claim(next, last);) {
+    for (; next < last; ++next) {
+      group.set_group(next);
+      entries.group ? entries.group(s.arguments, &group) : run_group(s, group);
+    }
+  }
+  if (entries.strict) s.memory.end_launch(*launch);
+  s.memory = {};
+}
+
 static const Services SERVICES = {
+    run,
     [](int fences, int line) { wait(Fiber::AT_BARRIER, line, fences, nullptr, 0); },
     [](int fences, int line) { wait(Fiber::AT_SIMD, line, fences, nullptr, 0); },
     [](const void* mine, void* all, int bytes, int line, unsigned* lane) {
@@ -211,27 +225,3 @@ static const Services SERVICES = {
 }  // namespace msl::detail
 
 MSL_EXPORT const void* msl_services() { return &msl::detail::SERVICES; }
-
-// Runs threadgroups until none is left to claim. Returns 1 after a fault, which `job` then describes.
-MSL_EXPORT int msl_schedule(msl::detail::Launch* launch, msl::detail::Job* job) {
-  using namespace msl::detail;
-  Scheduler& s = scheduler;
-  s.launch = launch;
-  s.job = job;
-  if (_setjmp(s.aborted)) {
-    s.fibers.clear();
-    s.memory = {};
-    return 1;
-  }
-  s.memory.begin_launch(job->buffers, job->buffer_count);
-  Place group;
-  group.set_dispatch(launch->grid, launch->size, WIDTH);
-  for (unsigned long long next, last; launch->claim(next, last);) {
-    for (; next < last; ++next) {
-      group.set_group(next);
-      job->group ? job->group(launch->arguments, &group) : run_group(s, group);
-    }
-  }
-  s.memory = {};
-  return 0;
-}

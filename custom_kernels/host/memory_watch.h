@@ -6,21 +6,27 @@
 
 namespace msl::detail {
 
-// Mirrored by `_Buffer` in mlxbridge/msl/host.py.
-struct Buffer {
-  const char* name;
-  char* data;
-  size_t bytes, element_bytes;
-  bool writable;
-};
-
 class MemoryWatch {
  public:
   bool strict = false;
 
-  void begin_launch(const Buffer* buffers, int count) {
-    strict = buffers;
-    for (int i = 0; i < count; ++i) add({buffers[i], DEVICE, -1, std::min<size_t>(buffers[i].element_bytes, 4)});
+  // Returns the arguments to run with. They point into copies, which `end_launch` writes back.
+  void* const* begin_launch(const Launch& launch) {
+    strict = true;
+    for (int i = 0; i < launch.parameters; ++i) {
+      Buffer copy = launch.buffers[i];
+      copy.data = isolated(copy.bytes);
+      if (copy.bytes) memcpy(copy.data, launch.buffers[i].data, copy.bytes);
+      arguments.push_back(copy.data + ((char*)launch.arguments[i] - launch.buffers[i].data));
+      add({copy, DEVICE, -1, std::min<size_t>(copy.element_bytes, 4)});
+    }
+    add({{"the argument table", (char*)arguments.data(), arguments.size() * sizeof(void*), sizeof(void*), false}, DEVICE, -1, 4});
+    return arguments.data();
+  }
+
+  void end_launch(const Launch& launch) const {
+    for (int i = 0; i < launch.parameters; ++i)
+      if (regions[i].writable && regions[i].bytes) memcpy(launch.buffers[i].data, regions[i].data, regions[i].bytes);
   }
 
   void begin_group() {
@@ -45,9 +51,7 @@ class MemoryWatch {
     threadgroup_bytes += bytes;
     if (strict && threadgroup_bytes > 32768)
       fail(0, "'%s' takes threadgroup memory to %zu bytes; Metal allows 32768", name, threadgroup_bytes);
-    // The margins keep a near miss from landing in another variable.
-    const size_t margin = strict ? 1 << 16 : 0;
-    char* data = storage.emplace_back(new char[bytes + 2 * margin]).get() + margin;
+    char* data = isolated(bytes);
     memset(data, strict ? 0xff : 0, bytes);
     add({{name, data, bytes, 1, true}, THREADGROUP, id, 1});
     return data;
@@ -102,6 +106,12 @@ class MemoryWatch {
       if (fences & FENCE_THREADGROUP) visible[THREADGROUP] = now;
     }
   };
+
+  // In the emulator, unused memory on both sides keeps a near miss from landing in another array.
+  char* isolated(size_t bytes) {
+    const size_t margin = strict ? ((bytes >> 16) + 1) << 16 : 0;
+    return storage.emplace_back(new char[bytes + 2 * margin]).get() + margin;
+  }
 
   void add(Region region) {
     settle();
@@ -172,6 +182,7 @@ class MemoryWatch {
   }
 
   std::vector<Region> regions;
+  std::vector<void*> arguments;
   std::vector<std::unique_ptr<char[]>> storage;
   std::vector<size_t> program_pages;
   size_t threadgroup_bytes = 0, stack_bytes = 0;
