@@ -15,6 +15,8 @@ Arrays = tuple[mx.array, ...]
 Operands = Sequence[mx.array | None]
 Form = Callable[..., Arrays]
 
+# On the CPU, mx.compile would take a second to fuse each run of elementwise ops between the launches.
+_REPLAYED_ON = ("metal", "cuda")
 _MAX_REPLAYS = 64  # sets of shapes per op; later ones run Python each time
 
 # Graph capture sets this. It is called as tracer(op, portable_form, operands) in place of the op.
@@ -32,6 +34,13 @@ def recording() -> Iterator[list[tuple[str, str]]]:
         yield paths
     finally:
         _log.reset(token)
+
+
+@dataclass(frozen=True)
+class _Traced:
+    """What a replay recorded while it was traced. `mx.compile` hands it back with every result."""
+
+    paths: list[tuple[str, str]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,23 +70,26 @@ class Op:
     batched: Collection[int] = ()
     float32: bool = False
     replay: bool = False
-    _replays: dict[Hashable, Form] = field(default_factory=dict, init=False, repr=False)
+    _replays: dict[Hashable, Callable[..., tuple[Arrays, _Traced]]] = field(
+        default_factory=dict, init=False, repr=False
+    )
 
     def __call__(self, *operands: mx.array | None, **static: Hashable) -> Arrays:
         trace = tracer.get()
         if trace is not None:
             return trace(self, partial(self.portable, **static), operands)
         if self.kernel is None or current_backend() == "portable":
-            _note(self.name, "portable")
+            _note((self.name, "portable"))
             return self.portable(*operands, **static)
         target = choose_target()
-        # A replay would not show in the log.
-        if self.replay and target in ("metal", "cuda") and _log.get() is None:
+        if self.replay and target in _REPLAYED_ON:
             key = (*[x if x is None else x.shape for x in operands], *static.items())
             if key not in self._replays and len(self._replays) < _MAX_REPLAYS:
-                self._replays[key] = mx.compile(lambda *arrays: self._run(target, arrays, static))
-            if key in self._replays:
-                return self._replays[key](*operands)
+                self._replays[key] = mx.compile(partial(self._run_recorded, target, static))
+            if replay := self._replays.get(key):
+                outputs, traced = replay(*operands)
+                _note(*traced.paths)
+                return outputs
         return self._run(target, operands, static)
 
     @cached_property
@@ -85,16 +97,22 @@ class Op:
         """This op, for a call that needs a gradient which `backward` leaves out, such as a window's."""
         return replace(self, backward=None)
 
+    def _run_recorded(
+        self, target: Target, static: dict[str, Hashable], *operands: mx.array | None
+    ) -> tuple[Arrays, _Traced]:
+        with recording() as paths:
+            return self._run(target, operands, static), _Traced(paths)
+
     def _run(self, target: Target, operands: Operands, static: dict[str, Hashable]) -> Arrays:
         present = tuple([i for i, x in enumerate(operands) if x is not None])
         run = _bind(self, target, len(operands), present, **static)
         return run(*operands) if len(present) == len(operands) else run(*[operands[i] for i in present])
 
 
-def _note(name: str, path: str) -> None:
+def _note(*paths: tuple[str, str]) -> None:
     log = _log.get()
     if log is not None:
-        log.append((name, path))
+        log.extend(paths)
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -112,21 +130,23 @@ def _bind(op: Op, target: Target, count: int, present: tuple[int, ...], /, **sta
         grads = op.backward(target, operands, cotangents, outputs, **static)
         return tuple(_gradient_for(x, grads[i]) for i, x in zip(present, arrays, strict=True))
 
+    def gradient(forward: Form, sizes: tuple[int, int]) -> Form:
+        """The backward kernel is an op too, so that it has second derivatives and can be mapped."""
+        inputs, outputs = sizes
+
+        def by_kernel(*args: mx.array) -> Arrays:
+            return backward(args[:inputs], args[inputs : inputs + outputs], args[inputs + outputs :])
+
+        by_portable = _portable_gradient(forward, sizes)
+        body = _kernel_or_portable(f"{op.name}.backward", target, by_kernel, by_portable)
+        return _with_rules(body, by_portable, _differentiated, _jvp_by_transposition)
+
+    body = _kernel_or_portable(op.name, target, kernel, portable)
     batched = [at for at, i in enumerate(present) if i in op.batched]
-    return _transformable(op.name, target, portable, kernel, backward if op.backward else None, batched)
+    return _with_rules(body, portable, cache(gradient) if op.backward else _differentiated, _jvp, batched)
 
 
-def _transformable(
-    name: str,
-    target: Target,
-    portable: Form,
-    kernel: Form,
-    backward: Callable[[Arrays, Arrays, Arrays], Arrays] | None = None,
-    batched: Collection[int] = (),
-) -> Form:
-    """Give a kernel a rule for every transform, since MLX sees a host kernel's result as a constant."""
-
-    @mx.custom_function
+def _kernel_or_portable(name: str, target: Target, kernel: Form, portable: Form) -> Form:
     def run(*arrays: mx.array) -> Arrays:
         # MLX's kernels take no empty arrays.
         if all([x.size for x in arrays]):
@@ -135,49 +155,96 @@ def _transformable(
             except CannotLaunch:
                 pass
             else:
-                _note(name, target)
+                _note((name, target))
                 return outputs
-        _note(name, "portable")
+        _note((name, "portable"))
         return tuple(portable(*arrays))
 
-    @cache
-    def gradient(count: int, end: int) -> Form:
-        """A function of the operands, then the cotangents from `count` on, then the outputs from `end` on."""
+    return run
 
-        def by_portable(*args: mx.array) -> Arrays:
-            return tuple(mx.vjp(portable, list(args[:count]), list(args[count:end]))[1])
 
-        def by_kernel(*args: mx.array) -> Arrays:
-            assert backward is not None
-            return backward(args[:count], args[count:end], args[end:])
+def _with_rules(
+    body: Form,
+    portable: Form,
+    gradient: Callable[[Form, tuple[int, int]], Form],
+    jvp: Callable[[Form, Arrays, Arrays], Arrays],
+    batched: Collection[int] = (),
+) -> Form:
+    """`body`, with a rule for every transform. `portable` computes the same in ops that MLX can transform.
 
-        # The backward kernel is an op too, so that it has second derivatives and can be mapped.
-        return _transformable(f"{name}.backward", target, by_portable, by_kernel) if backward else by_portable
+    `gradient(portable, (inputs, outputs))` is a function of that many inputs, cotangents and outputs.
+    """
+    run: Any = mx.custom_function(body)
 
     @run.vjp
     def _(primals: Any, cotangents: Arrays, outputs: Arrays) -> Arrays:
         arrays = _as_tuple(primals)
-        return gradient(len(arrays), len(arrays) + len(outputs))(*arrays, *cotangents, *outputs)
+        return gradient(portable, (len(arrays), len(outputs)))(*arrays, *cotangents, *outputs)
 
     @run.jvp
     def _(primals: Any, tangents: Any) -> Arrays:
-        arrays, tangents = _as_tuple(primals), _as_tuple(tangents)
-        moving = [i for i, t in enumerate(tangents) if t is not None]
-        form = _restricted(portable, arrays, moving)
-        return tuple(mx.jvp(form, [arrays[i] for i in moving], [tangents[i] for i in moving])[1])
+        arrays = _as_tuple(primals)
+        moving = {i: tangent for i, tangent in enumerate(_as_tuple(tangents)) if tangent is not None}
+        form = _restricted(portable, arrays, list(moving))
+        return jvp(form, tuple(arrays[i] for i in moving), tuple(moving.values()))
 
     @run.vmap
     def _(inputs: Any, in_axes: Any) -> tuple[Arrays, tuple[int, ...]]:
         arrays, axes = _as_tuple(inputs), _as_tuple(in_axes)
         mapped = {i: axis for i, axis in enumerate(axes) if axis is not None}
         if all(i in batched for i in mapped):
-            outputs = _fold_into_batch(cast(Form, run), arrays, mapped, batched)
+            # Not `run` itself: the cycle would keep what `body` holds until the next garbage collection.
+            again = _with_rules(body, portable, gradient, jvp, batched)
+            outputs = _fold_into_batch(again, arrays, mapped, batched)
         else:
             form = mx.vmap(_restricted(portable, arrays, list(mapped)), in_axes=tuple(mapped.values()))
             outputs = tuple(form(*(arrays[i] for i in mapped)))
         return outputs, (0,) * len(outputs)
 
     return cast(Form, run)
+
+
+def _portable_gradient(portable: Form, sizes: tuple[int, int]) -> Form:
+    inputs, outputs = sizes
+    return lambda *args: _vjp(portable, args[:inputs], args[inputs : inputs + outputs])
+
+
+def _differentiated(portable: Form, sizes: tuple[int, int]) -> Form:
+    """The portable form's gradients. Each has rules of its own, so that only those in use are evaluated."""
+    gradients = _portable_gradient(portable, sizes)
+
+    def with_rules(i: int, value: mx.array, args: Arrays) -> mx.array:
+        def form(*args: mx.array) -> Arrays:
+            return (gradients(*args)[i],)
+
+        return _with_rules(lambda *_: (value,), form, _differentiated, _jvp_by_transposition)(*args)[0]
+
+    def run(*args: mx.array) -> Arrays:
+        needed = args[: sum(sizes)]
+        return tuple(with_rules(i, value, needed) for i, value in enumerate(gradients(*needed)))
+
+    return run
+
+
+def _vjp(form: Form, primals: Arrays, cotangents: Arrays) -> Arrays:
+    """Each output gets a node of its own: MLX drops the cotangent of one that is repeated or constant."""
+    _, grads = mx.vjp(
+        lambda *args: [y[None] for y in form(*args)], list(primals), [dy[None] for dy in cotangents]
+    )
+    return tuple(grads)
+
+
+def _jvp(form: Form, primals: Arrays, tangents: Arrays) -> Arrays:
+    return tuple(mx.jvp(form, list(primals), list(tangents))[1])
+
+
+def _jvp_by_transposition(form: Form, primals: Arrays, tangents: Arrays) -> Arrays:
+    """For gradients, which hold scatters that MLX cannot push a tangent through.
+
+    The vjp is linear in its cotangents, so its own vjp in them is the jvp, at any point.
+    """
+    anywhere = tuple(map(mx.zeros_like, form(*primals)))
+    return _vjp(lambda *cotangents: _vjp(form, primals, cotangents), anywhere, tangents)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

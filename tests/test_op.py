@@ -8,12 +8,13 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 import pytest
+import scipy.signal
 from mlx.utils import tree_flatten
 from parity import assert_close, on_path, wide
 
 import mlxbridge
-from mlxbridge import features, signal
-from mlxbridge.msl import Definition, Kernel
+from mlxbridge import features, op, signal
+from mlxbridge.msl import CannotLaunch, Definition, Kernel
 from mlxbridge.op import Op, recording
 from mlxbridge.ops import fft_butterfly_stage
 from mlxbridge.ssm import ssm_step
@@ -140,6 +141,91 @@ def test_transform(name, transform, target):
     results, expected = (tree_flatten(TRANSFORMS[transform](f, args)) for f in (ours, plain))
     for (_, result), (_, reference) in zip(results, expected, strict=True):
         assert_close(result, wide(reference), 2e-5)
+
+
+ORDER = np.array([3, 0, 0, 4, 2])
+RESAMPLING = mx.array(scipy.signal.resample_poly(np.eye(12), 3, 2, axis=1), mx.float32)
+
+# No backward kernel, and a portable form that gathers: MLX has no jvp for the gradient's scatter.
+SHUFFLED = Op(
+    "shuffled",
+    lambda x, y: ((x + y)[:, mx.array(ORDER)] * x,),
+    lambda target, x, y: (product(target, (x + y)[:, mx.array(ORDER)], x),),
+)
+
+# The plain forms multiply elementwise, since a GPU may round a matrix product.
+PAIRED = {
+    "resample_poly": (
+        lambda x, y: [signal.resample_poly(x * y, 3, 2, axis=1)],
+        lambda x, y: [((x * y)[..., None] * RESAMPLING).sum(-2)],
+        [normal(2, 12), normal(2, 12)],
+    ),
+    "no backward kernel": (
+        lambda x, y: list(SHUFFLED(x, y)),
+        lambda x, y: [mx.stack([(x + y)[:, i] for i in ORDER.tolist()], 1) * x],
+        [normal(3, 5), normal(3, 5)],
+    ),
+    "backward kernel": (
+        lambda x, y: list(SQUARE_TIMES(None, x, y)),
+        lambda x, y: [x * x * y],
+        [normal(3, 5), normal(3, 5)],
+    ),
+}
+
+# Each takes a function from arrays to a list of arrays, and gives another.
+WRAPPERS = {
+    "grad": lambda f: lambda *a: list(mx.grad(lambda *a: sum((y * y).sum() for y in f(*a)), (0, 1))(*a)),
+    "vjp": lambda f: lambda *a: mx.vjp(f, a, [mx.ones(y.shape) for y in f(*a)])[1],
+    "jvp": lambda f: lambda *a: mx.jvp(f, a, a[::-1])[1],
+    "vmap": lambda f: lambda x, y: [z[1] for z in mx.vmap(f, (1, None))(mx.stack([y, x], 1), y)],
+    "compile": mx.compile,
+    "checkpoint": mx.checkpoint,
+}
+
+
+@pytest.mark.parametrize("outer", WRAPPERS)
+@pytest.mark.parametrize("name", PAIRED)
+def test_every_pair_of_transforms_composes(name, outer, target):
+    ours, plain, args = PAIRED[name]
+    for inner in WRAPPERS:
+        results, expected = (WRAPPERS[outer](WRAPPERS[inner](f))(*args) for f in (ours, plain))
+        for result, reference in zip(results, expected, strict=True):
+            assert_close(result, wide(reference), 2e-5, f"{outer} of {inner}")
+
+
+def test_a_gradient_that_two_operands_share_has_second_derivatives(target):
+    def second(f):
+        return mx.grad(lambda x: sum(map(mx.sum, gradient(f, (0, 1))(x, 2 * x))))(mx.arange(9.0))
+
+    def squared_sum(x, y):
+        return (mx.square(x + y),)
+
+    squared = Op(
+        "squared_sum",
+        squared_sum,
+        lambda target, x, y: (product(target, x + y, x + y),),
+        lambda target, operands, cotangents, _: [2 * product(target, sum(operands), cotangents[0])] * 2,
+    )
+    assert_close(second(squared), wide(second(squared_sum)), 1e-5)
+
+
+def test_a_replay_is_recorded_though_python_does_not_run(target, monkeypatch):
+    monkeypatch.setattr(op, "_REPLAYED_ON", (target,))
+    launches = []
+
+    def kernel(target, x):
+        launches.append(x.dtype)
+        if x.dtype == mx.float16:
+            raise CannotLaunch("float32 only")
+        return SQUARE_TIMES(None, x, x)
+
+    cube = Op("cube", lambda x: (x * x * x,), kernel, replay=True)
+    halves, singles = mx.full(9, 2, mx.float16), mx.full(9, 2.0)
+    cube(singles)
+    with recording() as ran:
+        assert [cube(x)[0][0].item() for x in (singles, halves, singles, halves)] == [8] * 4
+    assert launches == [mx.float32, mx.float16]
+    assert ran == [("square_times", target), ("cube", target), ("cube", "portable")] * 2
 
 
 def test_the_backward_kernel_runs(target):
