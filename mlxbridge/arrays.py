@@ -14,6 +14,7 @@ FLOATS = (mx.float32, *HALVES)
 
 def as_float(x: ArrayLike, name: str, *, allow_complex: bool = False) -> mx.array:
     """Return `x` as float32, float16 or bfloat16 (or complex64); other numbers become float32."""
+    x = stacked(x, name)
     if not isinstance(x, mx.array):
         host = np.asarray(x)
         if host.dtype.kind not in "biufc":
@@ -31,6 +32,25 @@ def as_float(x: ArrayLike, name: str, *, allow_complex: bool = False) -> mx.arra
         return x
     # Only the CPU can read float64.
     return x.astype(mx.float32, stream=mx.cpu if dtype == mx.float64 else None)
+
+
+def holds_arrays(value: Any) -> bool:
+    """Whether a list or another sequence has an MLX array in it, at any depth."""
+    if isinstance(value, str | bytes) or not isinstance(value, Sequence):
+        return False
+    if set(map(type, value)) <= {float, int}:
+        return False
+    return any(isinstance(part, mx.array) or holds_arrays(part) for part in value)
+
+
+def stacked(value: Any, name: str) -> Any:
+    """A sequence that holds MLX arrays as one of them, since NumPy would drop their gradients."""
+    if isinstance(value, mx.array) or not holds_arrays(value):
+        return value
+    parts = [as_float(part, name, allow_complex=True) for part in value]
+    if len({part.shape for part in parts}) > 1:
+        raise ValueError(f"{name} is ragged: its parts have shapes {[part.shape for part in parts]}")
+    return mx.stack(parts)
 
 
 def as_list(results: Any) -> list[Any]:

@@ -29,7 +29,13 @@ from mlxbridge.accuracy import error_of
 
 TOLERANCE = 2e-5
 REQUIRED_SHARE = 0.9
-FILES = ("test_signaltools.py", "test_upfirdn.py", "test_spectral.py", "test_result_type.py")
+FILES = (
+    "test_signaltools.py",
+    "test_upfirdn.py",
+    "test_spectral.py",
+    "test_result_type.py",
+    "test_savitzky_golay.py",
+)
 NAMES = [name for name in mlxbridge.signal.__all__ if hasattr(scipy.signal, name)]
 COMPARISON = re.compile(r"(xp_)?assert_(array_)?(close|allclose|equal|almost_equal(_nulp)?)")
 

@@ -21,7 +21,8 @@ from mlxbridge.selftest.rows.row import Row, signals
 def test_every_public_function_has_a_row():
     packages = ("features", "ops", "signal", "ssm")
     public = {f"{package}.{name}" for package in packages for name in getattr(mlxbridge, package).__all__}
-    assert {row.function for row in ROWS} == public
+    takes_no_arrays = {"features.mel_filters"}
+    assert {row.function for row in ROWS} == public - takes_no_arrays
 
 
 def test_the_rows_launch_every_kernel():

@@ -14,7 +14,7 @@ GPU_UNROLL SIMD_LOOP
 for (uint turn = 0; turn < TILE / THREADS; ++turn) {
   const uint i = turn * THREADS + thread_position_in_threadgroup.x;
   values[turn] = i < count ? float((x + first)[i]) : 0.0f;
-  if (GRADIENT) pulls[turn] = i < count ? float((pull + first)[i]) : 0.0f;
+  if (GRADIENT) pulls[turn] = i < count ? float((cotangent + first)[i]) : 0.0f;
 }
 GPU_UNROLL SIMD_LOOP
 for (uint turn = 0; turn < TILE / THREADS; ++turn) {

@@ -16,7 +16,7 @@ for (uint row = 0; row < rows; ++row) {
   const size_t start = (share * ROWS + row) * butterflies * 4;
   for (uint e = 0; e < count; ++e) {
     const size_t j = first + e, i = start + 2 * (2 * j - j % SPAN), k = i + 2 * size_t(SPAN);
-    const float2 upper = load2(pull + i), lower = load2(pull + k), v = load2(z + k);
+    const float2 upper = load2(cotangent + i), lower = load2(cotangent + k), v = load2(z + k);
     const float2 dt = (upper - lower) * (float(rev[j]) >= 0.5f ? -1.0f : 1.0f);
     const bool open = float(gate[j]) != 0.0f;
     store2(dz + i, open ? upper + lower : upper);

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ceil_div
+from mlxbridge.common.limits import check_values
 from mlxbridge.common.tables import cached
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
@@ -27,8 +28,13 @@ class SparseMatrix(NamedTuple):
 
     def apply(self, x: mx.array) -> mx.array:
         """x [..., inputs] to [..., outputs], summed in float32. A NaN reaches only outputs that read it."""
-        (y,) = _OP(x.reshape(-1, x.shape[-1]), matrix=self)
+        rows = x.reshape(-1, x.shape[-1])
+        check_values("the number of outputs", len(rows) * _row_lengths(self).size, x.size)
+        (y,) = _OP(rows, matrix=self)
         return y.reshape(*x.shape[:-1], y.shape[-1])
+
+    def empty_rows(self) -> int:
+        return int(np.count_nonzero(_row_lengths(self) == 0))
 
     def compressed_rows(self) -> Any:
         matrix = self.build(*self.arguments)
@@ -69,6 +75,11 @@ def _compressed(matrix: SparseMatrix) -> tuple[mx.array, mx.array, mx.array]:
 
 
 @cached
+def _row_lengths(matrix: SparseMatrix) -> np.ndarray:
+    return np.diff(np.asarray(_compressed(matrix)[0]))
+
+
+@cached
 def _rectangular(matrix: SparseMatrix) -> tuple[mx.array, mx.array]:
     """Columns and weights [width, outputs]. Short rows are filled with the column past the last."""
     rows = matrix.compressed_rows()
@@ -90,12 +101,13 @@ def _launch(target: Target, x: mx.array, *, matrix: SparseMatrix) -> Arrays:
     tables = _compressed(matrix)
     rows, outputs = x.shape[0], tables[0].size - 1
     rows_at_once = _MOST_ROWS if rows >= _MOST_ROWS else 1
+    threads = min(ceil_div(outputs, 32) * 32, _THREADS)
     (out,) = _KERNEL(
         target,
         [x, *tables],
         [((rows, outputs), x.dtype)],
         groups=(ceil_div(outputs, _THREADS), ceil_div(rows, rows_at_once), 1),
-        threads=_THREADS,
+        threads=threads,
         template={"T": x.dtype, "ROWS": rows_at_once, "TILE": _THREADS},
     )
     return (out,)

@@ -7,3 +7,7 @@ from mlxbridge.ops.norm import complex_norm_sq
 from mlxbridge.ops.quantize import fake_quantize
 
 __all__ = ["complex_norm_sq", "fake_quantize", "fft_butterfly_stage", "interpolate1d", "vector_quantize"]
+
+
+def __dir__() -> list[str]:
+    return __all__

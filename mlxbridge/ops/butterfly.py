@@ -1,20 +1,24 @@
 """One radix-2 stage of an FFT, with learnable twiddles."""
 
+from __future__ import annotations
+
 import math
 from operator import index
 
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.entry import entry_point
 from mlxbridge.common.sums import long_sum
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
 
 _KERNEL = Kernel("ops/fft_butterfly_stage", inputs=("z", "gate", "rev", "tw_re", "tw_im"), outputs=("out",))
-_GRAD = Kernel("ops/fft_butterfly_grad", inputs=(*_KERNEL.inputs, "pull"), outputs=("dz", "dtwiddles"))
+_GRAD = Kernel("ops/fft_butterfly_grad", inputs=(*_KERNEL.inputs, "cotangent"), outputs=("dz", "dtwiddles"))
 _ROWS_PER_SHARE = 16
 
 
+@entry_point("z", "gate", "rev", "tw_re", "tw_im", float32=False)
 def fft_butterfly_stage(
     z: ArrayLike, gate: ArrayLike, rev: ArrayLike, tw_re: ArrayLike, tw_im: ArrayLike, stage: int
 ) -> mx.array:
@@ -33,8 +37,12 @@ def fft_butterfly_stage(
 
     Returns:
         An array in the shape and dtype of `z`. Gradients reach `z` and the twiddles.
+
+    >>> ops.fft_butterfly_stage([1, 0, 2, 0], gate=[1], rev=[0], tw_re=[1], tw_im=[0], stage=0).tolist()
+    [3.0, 0.0, -1.0, 0.0]
     """
-    z, stage = as_float(z, "z"), index(stage)
+    z = as_float(z, "z")
+    stage = index(stage)
     length = z.shape[-1] if z.ndim else 0
     if not length or length % 4:
         raise ValueError(f"z must be [..., 2n] with n even and positive, got shape {z.shape}")
@@ -42,9 +50,10 @@ def fft_butterfly_stage(
         raise ValueError(f"stage {stage} does not fit n = {length // 2}: 2**(stage + 1) must divide n")
     tables = []
     for name, value in (("gate", gate), ("rev", rev), ("tw_re", tw_re), ("tw_im", tw_im)):
-        tables.append(table := as_float(value, name))
+        table = as_float(value, name)
         if table.shape != (length // 4,):
             raise ValueError(f"{name} must have shape ({length // 4},), one per butterfly, got {table.shape}")
+        tables.append(table)
     (out,) = _STAGE(z.reshape(math.prod(z.shape[:-1]), length), *tables, stage=stage)
     return out.reshape(z.shape)
 
@@ -75,7 +84,8 @@ def _over_butterflies(
     rows: int,
     *more: tuple[tuple[int, ...], mx.Dtype],
 ) -> Arrays:
-    z, (threads, each) = inputs[0], (1, 1024) if target == "cpu" else (256, 1)
+    z = inputs[0]
+    threads, each = (1, 1024) if target == "cpu" else (256, 1)
     outputs = kernel(
         target,
         inputs,

@@ -1,8 +1,13 @@
 """Nearest-neighbour search in a codebook."""
 
+from __future__ import annotations
+
+from typing import Literal
+
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.entry import entry_point
 from mlxbridge.common.matmul import exact_matmul
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
@@ -12,13 +17,24 @@ _ENOUGH_GROUPS = 2048
 _DISTANCES_AT_ONCE = 1 << 20
 
 
-def vector_quantize(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> tuple[mx.array, mx.array]:
-    """Find the nearest row of `codebook` [K, D] to each vector in `x` [..., D].
+@entry_point("x", "codebook", float32=False)
+def vector_quantize(
+    x: ArrayLike, codebook: ArrayLike, metric: Literal["l2", "cosine"] = "l2"
+) -> tuple[mx.array, mx.array]:
+    """Find the nearest code to each vector. Memory does not grow as vectors × codes.
 
-    The metric is "l2" or "cosine". A tie goes to the lowest index, and a NaN distance counts as infinite.
+    Args:
+        x: `[..., D]`.
+        codebook: `[K, D]`.
+        metric: A tie goes to the lowest index, and a NaN distance counts as infinite.
 
     Returns:
-        The int32 indices [...] and those rows [..., D]. Gradients reach the codebook.
+        The int32 indices `[...]`, and those codes `[..., D]`. Gradients reach the codebook. The codes do
+        not change with `x`; for a straight-through gradient, use `x + mx.stop_gradient(codes - x)`.
+
+    >>> indices, codes = ops.vector_quantize([[0.9, 0.1], [0.2, 1.5]], [[0, 1], [1, 0]])
+    >>> indices.tolist()
+    [1, 0]
     """
     x, codebook = as_float(x, "x"), as_float(codebook, "codebook")
     if metric not in ("l2", "cosine"):

@@ -1,28 +1,43 @@
 """Resizing the last axis by linear or nearest-neighbour interpolation."""
 
-from operator import index
-from typing import Any
+from __future__ import annotations
+
+from typing import Any, Literal
 
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.common.entry import entry_point
+from mlxbridge.common.limits import check_length, positive
 from mlxbridge.common.sparse import SparseMatrix
 
 
-def interpolate1d(x: ArrayLike, size: int, mode: str = "linear", align_corners: bool = True) -> mx.array:
-    """Resize the last axis from L values to `size`.
+@entry_point("x", float32=False)
+def interpolate1d(
+    x: ArrayLike, size: int, mode: Literal["linear", "nearest"] = "linear", align_corners: bool = True
+) -> mx.array:
+    """Resize the last axis by interpolation.
 
-    Output j reads position j(L−1)/(size−1), or (j + ½)L/size − ½ without `align_corners`. The mode
-    "linear" blends the two neighbours; "nearest" takes the closer one, and the later one on a tie.
+    Args:
+        x: `[..., L]`.
+        size: The new length.
+        mode: "linear" blends the two neighbours. "nearest" takes the closer one, and the later on a tie.
+        align_corners: Output j reads position j(L−1)/(size−1), or without this (j + ½)L/size − ½.
+
+    Returns:
+        `[..., size]`, in x's dtype.
+
+    >>> ops.interpolate1d([0, 2, 6], 5).tolist()
+    [0.0, 1.0, 2.0, 4.0, 6.0]
     """
-    x, size = as_float(x, "x"), index(size)
+    x = as_float(x, "x")
+    size = positive(size, "size")
     if mode not in ("linear", "nearest"):
         raise ValueError(f"mode must be 'linear' or 'nearest', got {mode!r}")
-    if size < 1:
-        raise ValueError(f"size must be positive, got {size}")
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"x needs at least one value on its last axis, got shape {x.shape}")
+    check_length("size", size, x.shape)
     return SparseMatrix(_weights, (x.shape[-1], size, mode, bool(align_corners))).apply(x)
 
 

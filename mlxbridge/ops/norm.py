@@ -1,57 +1,24 @@
-"""The magnitude of complex numbers, and its square."""
+"""The squared magnitude of complex numbers."""
+
+from __future__ import annotations
 
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float
-from mlxbridge.common.elementwise import THREADS, TILE, groups_for
-from mlxbridge.msl import Kernel, Target
-from mlxbridge.op import Arrays, Op
-
-_KERNEL = Kernel("ops/complex_norm_sq", inputs=("z",), outputs=("out",))
-_GRAD = Kernel("ops/complex_norm_grad", inputs=("z", "sizes", "pull"), outputs=("dz",))
+from mlxbridge.common.magnitude import squared_magnitude
 
 
 def complex_norm_sq(z: ArrayLike) -> mx.array:
-    """re² + im² of each element. Its gradient follows MLX's convention, 2·g·z."""
+    """re² + im² of each element, in one pass.
+
+    Args:
+        z: Complex or real, of any shape.
+
+    Returns:
+        Float32 for a complex `z`, or else z's dtype. The gradient follows MLX's convention, 2·g·z.
+
+    >>> ops.complex_norm_sq(mx.array([3 + 4j, 2j])).tolist()
+    [25.0, 4.0]
+    """
     z = as_float(z, "z", allow_complex=True)
-    return _OP(z, root=False)[0] if z.dtype == mx.complex64 else mx.square(z)
-
-
-def magnitude(z: mx.array) -> mx.array:
-    """`mx.abs` of a complex array, which `mx.compile` cannot build for CUDA."""
-    return _OP(z, root=True)[0]
-
-
-def _portable(z: mx.array, *, root: bool) -> Arrays:
-    re, im = z.real, z.imag
-    if not root:
-        return (mx.square(re) + mx.square(im),)
-    # Dividing by the larger part keeps the squares in range.
-    larger = mx.stop_gradient(mx.maximum(mx.abs(re), mx.abs(im)))
-    re, im = (mx.where(larger == 0, 1, part) / mx.where(larger == 0, 1, larger) for part in (re, im))
-    return (larger * mx.sqrt(mx.square(re) + mx.square(im)),)
-
-
-def _run(kernel: Kernel, target: Target, z: mx.array, *more: mx.array, width: int, root: bool) -> mx.array:
-    """The kernel's `width` floats for each element."""
-    pairs = mx.view(z.reshape(-1, z.shape[-1] if z.ndim else 1), mx.float32)
-    return kernel(
-        target,
-        [pairs, *(x.reshape(-1) for x in more)],
-        [(z.shape if width == 1 else pairs.shape, mx.float32)],
-        groups=groups_for(z.size),
-        threads=THREADS,
-        template={"TILE": TILE, "ROOT": root},
-    )[0]
-
-
-def _launch(target: Target, z: mx.array, *, root: bool) -> Arrays:
-    return (_run(_KERNEL, target, z, width=1, root=root),)
-
-
-def _backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays, *, root: bool) -> Arrays:
-    dz = _run(_GRAD, target, *operands, *outputs, *cotangents, width=2, root=root)
-    return (dz.view(mx.complex64).reshape(operands[0].shape),)
-
-
-_OP = Op("complex_norm_sq", _portable, _launch, _backward, replay=True)
+    return squared_magnitude(z) if z.dtype == mx.complex64 else mx.square(z)

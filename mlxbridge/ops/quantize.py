@@ -1,8 +1,11 @@
 """Rounding to a symmetric integer grid, with a straight-through gradient."""
 
+from __future__ import annotations
+
 from functools import partial
 from math import prod
 from operator import index
+from typing import Literal
 
 import mlx.core as mx
 import numpy as np
@@ -10,30 +13,39 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.common.elementwise import THREADS, TILE, groups_for
+from mlxbridge.common.entry import entry_point
 from mlxbridge.common.sums import long_sum
 from mlxbridge.common.tables import cached
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
 
-_KERNEL = Kernel("ops/fake_quantize", inputs=("x", "scale", "pull"), outputs=("out", "shares"))
+_KERNEL = Kernel("ops/fake_quantize", inputs=("x", "scale", "cotangent"), outputs=("out", "shares"))
 _SMALLEST_SCALE = 1e-12
 
 
+@entry_point("x", "scale", float32=False)
 def fake_quantize(
     x: ArrayLike,
     scale: ArrayLike | None = None,
     bits: int = 8,
     axis: int | None = None,
-    ste: str = "identity",
+    ste: Literal["identity", "clipped"] = "identity",
 ) -> mx.array:
-    """s·clamp(round(x/s), ±q) with q = 2^(bits−1) − 1 and ties away from zero.
+    """Round to a symmetric grid: s·clamp(round(x/s), ±q), with q = 2^(bits−1) − 1 and ties away from zero.
 
     Args:
+        x: Of any shape.
         scale: s: one positive value, or one for each channel. Without it, s = max(max|x|/q, 1e-12).
             A scale given as an MLX array can be learned.
         bits: 2 to 24.
         axis: The channel axis. Without it the whole array shares one scale.
         ste: The gradient passes all finite x ("identity"), or only where |x| ≤ q·s ("clipped").
+
+    Returns:
+        An array in the shape and dtype of `x`.
+
+    >>> ops.fake_quantize([0.3, -0.75, 9.0], scale=0.5, bits=4).tolist()
+    [0.5, -1.0, 3.5]
     """
     x = as_float(x, "x")
     if not 2 <= index(bits) <= 24:
@@ -104,13 +116,13 @@ def _ratio(x: mx.array, scale: mx.array) -> mx.array:
 
 
 def _run(
-    target: Target, x: mx.array, scale: mx.array | None, pull: mx.array | None, bits: int, **flags: bool
+    target: Target, x: mx.array, scale: mx.array | None, cotangent: mx.array | None, bits: int, **flags: bool
 ) -> list[mx.array]:
     scale = _covering_scale(x, bits) if scale is None else scale
-    flags |= {"PER_CHANNEL": scale.size > 1, "GRADIENT": pull is not None}
+    flags |= {"PER_CHANNEL": scale.size > 1, "GRADIENT": cotangent is not None}
     return _KERNEL(
         target,
-        [x, scale, x if pull is None else pull],
+        [x, scale, x if cotangent is None else cotangent],
         [(x.shape, x.dtype), (x.shape if flags["LEARNT"] else (4,), mx.float32)],
         groups=groups_for(x.size),
         threads=THREADS,

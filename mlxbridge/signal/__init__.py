@@ -2,6 +2,7 @@
 
 from mlxbridge.signal.fir.convolution import convolve, correlate, fftconvolve, oaconvolve
 from mlxbridge.signal.fir.resampling import decimate, resample_poly, upfirdn
+from mlxbridge.signal.fir.smoothing import savgol_filter
 from mlxbridge.signal.iir.causal import biquad, lfilter, sosfilt
 from mlxbridge.signal.iir.zero_phase import filtfilt, fir_filtfilt, sosfiltfilt
 from mlxbridge.signal.spectral.density import coherence, csd, periodogram, welch
@@ -27,6 +28,7 @@ __all__ = [
     "periodogram",
     "resample",
     "resample_poly",
+    "savgol_filter",
     "sosfilt",
     "sosfiltfilt",
     "spectrogram",
@@ -34,3 +36,7 @@ __all__ = [
     "upfirdn",
     "welch",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -7,17 +7,16 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
-from mlxbridge.internals.tracers import has_values
+from mlxbridge.internals.tracers import has_values, under_transform
+from mlxbridge.signal.rows import widened
 
 Values: TypeAlias = Any  # a NumPy or an MLX array
 
 
 def unrounded(values: ArrayLike, name: str) -> Values:
-    """An MLX array of at least float32, or else float64 or complex128 NumPy."""
-    if isinstance(values, list | tuple) and any(isinstance(value, mx.array) for value in values):
-        values = mx.stack([as_float(value, name, allow_complex=True) for value in values])
-    if isinstance(values, mx.array):
-        return values if values.dtype in (mx.float64, mx.complex64) else values.astype(mx.float32)
+    """A float32 or complex64 MLX array, or else float64 or complex128 NumPy."""
+    if isinstance(values, mx.array) and (values.dtype != mx.float64 or under_transform([values])):
+        return widened(as_float(values, name, allow_complex=True))
     host = np.asarray(values)
     if host.dtype.kind not in "biufc":
         raise TypeError(f"{name} must hold numbers, not {host.dtype}")

@@ -1,19 +1,14 @@
 """What the signal functions share in taking arrays of any rank and dtype to rows of float32, and back."""
 
 from collections.abc import Callable
-from functools import wraps
 from math import prod
-from typing import Any, ParamSpec, TypeVar, cast
 
 import mlx.core as mx
 from numpy.lib.array_utils import normalize_axis_index
 
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.common.matmul import exact_matmul
-from mlxbridge.op import Op, tracer
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Transform = Callable[[mx.array], mx.array]
 
 
@@ -63,25 +58,6 @@ def without_faults(x: mx.array) -> tuple[mx.array, mx.array]:
     """
     finite = mx.isfinite(x)
     return mx.where(finite, x, 0), mx.cumsum(mx.stop_gradient(mx.where(finite, 0, x)), axis=-1)
-
-
-def kept_in_float32(function: Callable[P, T]) -> Callable[P, T]:
-    """Have conversion leave all of a function in float32, its padding and its state included."""
-
-    @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if tracer.get() is None:
-            return function(*args, **kwargs)
-
-        def form(*_: mx.array) -> Any:
-            result = function(*args, **kwargs)
-            return result if isinstance(result, tuple) else (result,)
-
-        arrays = [value for value in (*args, *kwargs.values()) if isinstance(value, mx.array)]
-        results = Op(function.__name__, form, float32=True)(*arrays)
-        return cast(T, results if len(results) > 1 else results[0])
-
-    return call
 
 
 def widened(x: mx.array) -> mx.array:

@@ -15,6 +15,7 @@ DECIMATION = scipy.signal.cheby1(8, 0.05, 0.08, output="sos")
 HANN = scipy.signal.get_window("hann", 512)
 HANN_SPECTRUM = HANN / HANN.sum()
 HANN_DENSITY = HANN / np.linalg.norm(HANN)
+SAVGOL = scipy.signal.savgol_coeffs(31, 3)
 FOLD = np.r_[1, [2] * 255, 1.0][:, None]
 
 
@@ -115,6 +116,10 @@ def torch_upfirdn(m: Any, x: Any) -> Any:
     return m.nn.conv_transpose1d(x[:, None], m.fixed(SHORT)[None, None], stride=3)[:, 0, ::2]
 
 
+def torch_savgol(m: Any, x: Any) -> Any:
+    return m.nn.conv1d(x[:, None], m.fixed(SAVGOL)[None, None], padding=15)[:, 0]
+
+
 _SHORT_CONVOLUTION = Peers(
     by_fft(partial(fft_convolve, taps=SHORT)) | {"PyTorch, direct": partial(torch_fir, padding=100)}
 )
@@ -149,6 +154,9 @@ _OWN_FORMS = {
     "signal.correlate, one row, 101 taps": _SHORT_CONVOLUTION,
     "signal.fftconvolve, 4097 taps": Peers(by_fft(fft_convolve)),
     "signal.oaconvolve, 4097 taps": Peers(by_fft(fft_convolve)),
+    "signal.savgol_filter, 31, cubic": Peers(
+        {"PyTorch": torch_savgol}, inexact=["PyTorch"], targets={"PyTorch": 2}
+    ),
     "signal.stft, 512, hop 128": Peers({"PyTorch": partial(torch_stft, window=HANN_SPECTRUM, center=True)}),
     "signal.istft, 512, hop 128": Peers(
         {"PyTorch": lambda m, z: m.xp.istft(z.mT, 512, 128, window=m.fixed(HANN_SPECTRUM))}

@@ -1,6 +1,7 @@
 #include "signal/spectral/tile_fft.h"
 // A tile is FRAMES consecutive frames of one row of x. A group removes their trend, windows and transforms
 // them, and writes their spectra or POWER. With SUM it takes several tiles and writes their summed power.
+// With EMPHASIS, each sample loses 1 - retained[0] of the one before it ahead of the window.
 // A frame's even and odd samples are the real and imaginary parts of an FFT of half the size.
 using FFT = TileFFT<R0, R1, R2, SIDE>;
 constexpr uint POINTS = FFT::POINTS, BINS = POINTS + 1;
@@ -64,7 +65,12 @@ for (uint first = begin; first < end; first += FRAMES) {
       // A position before the row wraps round to a large one.
       const bool inside = covered && uint(start) + i + f * hop < row_length;
       float value = inside ? float((samples + i)[f * hop]) : 0.0f;
-      if (TREND > 0) value = value - pivots[f] - means[f];
+      if (EMPHASIS) {
+        const float earlier = inside ? float((samples + (i ? i - 1 : 0))[f * hop]) : 0.0f;
+        value = (value - earlier) + retained[0] * (TREND > 0 ? earlier - pivots[f] - means[f] : earlier);
+      } else if (TREND > 0) {
+        value = value - pivots[f] - means[f];
+      }
       if (TREND > 1) value -= slopes[f] * (float(i) - middle);
       slot[FFT::frame(f)] = value * weight;
     }

@@ -11,6 +11,15 @@ ROWS = [
         signals,
         lambda m, x: m.features.mel_spectrogram(x, 16000, 400, 160, 80),
     ),
+    Row(
+        "features.mfcc, 400, hop 160, 13 of 40",
+        signals,
+        lambda m, x: m.features.mfcc(x, 16000, 13, n_fft=400, hop_length=160, n_mels=40),
+    ),
+    # The logarithm of a band that holds one faint bin magnifies its rounding.
+    Row(
+        "features.fbank, 80 mels", signals, lambda m, x: m.features.fbank(x, num_mel_bins=80), tolerance=1e-4
+    ),
     Row("features.band_power, 5 bands", signals, lambda m, x: m.features.band_power(x, 250, BANDS)),
     Row("features.envelope", signals, lambda m, x: m.features.envelope(x)),
 ]

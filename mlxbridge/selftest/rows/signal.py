@@ -83,6 +83,7 @@ _FILTERS = [
         "signal.fftconvolve, 4097 taps", signals, lambda m, x: m.signal.fftconvolve(x, m.fixed(LONG), axes=1)
     ),
     Row("signal.oaconvolve, 4097 taps", signals, lambda m, x: m.signal.oaconvolve(x, m.fixed(LONG), axes=1)),
+    Row("signal.savgol_filter, 31, cubic", signals, lambda m, x: m.signal.savgol_filter(x, 31, 3)),
 ]
 
 _SPECTRA = [

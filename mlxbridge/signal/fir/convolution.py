@@ -1,30 +1,51 @@
 """Convolution and correlation of arrays of any rank: SciPy's arguments, and the choice of method."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Sequence
 from functools import lru_cache, partial, reduce
 from itertools import product
 from math import prod
+from typing import Literal
 
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.common.entry import entry_point
 from mlxbridge.signal.coefficients import Values, holds_complex, unrounded
 from mlxbridge.signal.fir import partitioned
 from mlxbridge.signal.fir.fft_convolution import by_fft
 from mlxbridge.signal.fir.polyphase import Rate, polyphase
-from mlxbridge.signal.rows import by_parts, kept_in_float32, narrowed, to_rows, widened
+from mlxbridge.signal.rows import by_parts, narrowed, to_rows, widened
 
 Shape = tuple[int, ...]
+Extent = Literal["full", "same", "valid"]
+Method = Literal["auto", "direct", "fft"]
 
 # A direct sum beats MLX's FFT up to about this many taps, counting each pass over the signal as some more.
 _DIRECT_TAPS, _TAPS_PER_PASS = 768, 64
 
 
-@kept_in_float32
-def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> mx.array:
-    """Convolve two arrays of the same rank, as `scipy.signal.convolve`."""
+@entry_point("in1", "in2")
+def convolve(in1: ArrayLike, in2: ArrayLike, mode: Extent = "full", method: Method = "auto") -> mx.array:
+    """Convolve two arrays.
+
+    Unlike `scipy.signal.convolve`, it gives float32 for integers, and does not warn of a NaN.
+
+    Args:
+        in1, in2: Real or complex, of the same rank. MLX arrays get gradients.
+        mode: "same" keeps in1's shape, and "valid" only the outputs that read no padding.
+        method: "direct" forces a direct sum, in which a NaN spoils only the outputs that read it. Otherwise
+            the fastest method is taken.
+
+    Returns:
+        Float32 or complex64, or the dtype of a float16 or bfloat16 signal.
+
+    >>> signal.convolve([1, 2, 3], [1, -1]).tolist()
+    [1.0, 1.0, 1.0, -3.0]
+    """
     if method not in ("auto", "direct", "fft"):
         raise ValueError("Acceptable method flags are 'auto', 'direct', or 'fft'.")
     first, second = _operands(in1, in2, mode)
@@ -35,25 +56,69 @@ def convolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "
     return _convolve(first, second, mode, tuple(range(first.ndim)), direct=method == "direct")
 
 
-def correlate(in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto") -> mx.array:
-    """Cross-correlate two arrays of the same rank, as `scipy.signal.correlate`."""
+@entry_point("in1", "in2")
+def correlate(in1: ArrayLike, in2: ArrayLike, mode: Extent = "full", method: Method = "auto") -> mx.array:
+    """Cross-correlate two arrays.
+
+    Unlike `scipy.signal.correlate`, it gives float32 for integers, and does not warn of a NaN.
+
+    Args:
+        in1, in2: Real or complex, of the same rank. MLX arrays get gradients.
+        mode: "same" keeps in1's shape, and "valid" only the outputs that read no padding.
+        method: "direct" forces a direct sum, in which a NaN spoils only the outputs that read it. Otherwise
+            the fastest method is taken.
+
+    Returns:
+        Float32 or complex64, or the dtype of a float16 or bfloat16 signal.
+
+    >>> signal.correlate([1, 2, 3], [1, -1], "valid").tolist()
+    [-1.0, -1.0]
+    """
     first, second = _operands(in1, in2, mode)
     return convolve(first, second[(slice(None, None, -1),) * second.ndim].conj(), mode, method)
 
 
-@kept_in_float32
+@entry_point("in1", "in2")
 def fftconvolve(
-    in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
+    in1: ArrayLike, in2: ArrayLike, mode: Extent = "full", axes: int | Sequence[int] | None = None
 ) -> mx.array:
-    """Convolve along `axes`, as `scipy.signal.fftconvolve`. A short filter is summed directly."""
+    """Convolve two arrays along some of their axes.
+
+    Unlike `scipy.signal.fftconvolve`, it sums a short filter directly and takes a longer one in blocks.
+
+    Args:
+        in1, in2: Real or complex, of the same rank. MLX arrays get gradients.
+        mode: "same" keeps in1's shape, and "valid" only the outputs that read no padding.
+        axes: Those to convolve along, by default all. The others broadcast.
+
+    Returns:
+        Float32 or complex64, or the dtype of a float16 or bfloat16 signal.
+
+    >>> signal.fftconvolve([[1, 2], [3, 4]], [[1, 1]], axes=1).tolist()
+    [[1.0, 3.0, 2.0], [3.0, 7.0, 4.0]]
+    """
     return _along_axes(in1, in2, mode, axes, in_blocks=False)
 
 
-@kept_in_float32
+@entry_point("in1", "in2")
 def oaconvolve(
-    in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: int | Sequence[int] | None = None
+    in1: ArrayLike, in2: ArrayLike, mode: Extent = "full", axes: int | Sequence[int] | None = None
 ) -> mx.array:
-    """Convolve along `axes` in blocks, as `scipy.signal.oaconvolve`. A short filter is summed directly."""
+    """Convolve a long array with a much shorter one, in blocks.
+
+    Unlike `scipy.signal.oaconvolve`, it sums a short filter directly.
+
+    Args:
+        in1, in2: Real or complex, of the same rank. MLX arrays get gradients.
+        mode: "same" keeps in1's shape, and "valid" only the outputs that read no padding.
+        axes: Those to convolve along, by default all. The others broadcast.
+
+    Returns:
+        Float32 or complex64, or the dtype of a float16 or bfloat16 signal.
+
+    >>> signal.oaconvolve([1, 2, 3, 4], [1, 1, 1], "same").tolist()
+    [3.0, 6.0, 9.0, 7.0]
+    """
     return _along_axes(in1, in2, mode, axes, in_blocks=True)
 
 

@@ -1,23 +1,47 @@
 """Causal filters, with SciPy's arguments and state."""
 
+from __future__ import annotations
+
 from math import prod
-from typing import Any
+from typing import overload
 
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.common.entry import entry_point
 from mlxbridge.signal.coefficients import Values, float64_stream, library, padded, unrounded, vector
 from mlxbridge.signal.iir.recursion import recur, recur_from
 from mlxbridge.signal.iir.transfer import Transfer, biquads
-from mlxbridge.signal.rows import check_axis, kept_in_float32, signal_rows
+from mlxbridge.signal.rows import check_axis, signal_rows
+
+Filtered = tuple[mx.array, mx.array]
 
 
-@kept_in_float32
-def sosfilt(sos: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None = None) -> Any:
-    """Filter along `axis` by second-order sections, as `scipy.signal.sosfilt` does.
+@overload
+def sosfilt(sos: ArrayLike, x: ArrayLike, axis: int = -1, zi: None = None) -> mx.array: ...
+@overload
+def sosfilt(sos: ArrayLike, x: ArrayLike, axis: int, zi: ArrayLike) -> Filtered: ...
+@overload
+def sosfilt(sos: ArrayLike, x: ArrayLike, axis: int = -1, *, zi: ArrayLike) -> Filtered: ...
+@entry_point("sos", "x", "zi")
+def sosfilt(sos: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None = None) -> mx.array | Filtered:
+    """Filter by second-order sections.
 
-    Returns `y`, or `(y, zf)` if `zi` is given. `zf` is float32, except for a filter so narrow that
-    rounding SciPy's state would show in the next chunk: then it is float64, which lives on the CPU.
+    Unlike `scipy.signal.sosfilt`, it computes in float32, and divides each section of an MLX `sos` by its a0,
+    so that all six columns can be trained. For a long stream, `streaming.sosfilt` has a more accurate state.
+
+    Args:
+        sos: `[sections, 6]`, each row (b0, b1, b2, a0, a1, a2). A NumPy array is never rounded to float32,
+            and an MLX array gets gradients.
+        x: The signal, real or complex.
+        axis: The axis of time.
+        zi: The state to start from: `[sections, ...]`, then x's shape with 2 in place of time.
+
+    Returns:
+        `y` in the shape and dtype of `x`, or with `zi` the pair `(y, zf)`. `zf` is float32 or complex64.
+
+    >>> signal.sosfilt([[1, 0, 0, 1, -0.5, 0]], [1, 0, 0]).tolist()
+    [1.0, 0.5, 0.25]
     """
     factors, x = biquads(sos), as_float(x, "x", allow_complex=True)
     rows, restore = signal_rows(x, axis)
@@ -36,11 +60,34 @@ def sosfilt(sos: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None =
     return restore(y), zf
 
 
-@kept_in_float32
-def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None = None) -> Any:
-    """Filter along `axis` by the transfer function b/a, as `scipy.signal.lfilter` does.
+@overload
+def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: None = None) -> mx.array: ...
+@overload
+def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int, zi: ArrayLike) -> Filtered: ...
+@overload
+def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, *, zi: ArrayLike) -> Filtered: ...
+@entry_point("b", "a", "x", "zi")
+def lfilter(
+    b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None = None
+) -> mx.array | Filtered:
+    """Filter by the transfer function b/a.
 
-    Returns `y`, or `(y, zf)` if `zi` is given; `sosfilt` describes the precision of `zf`.
+    Unlike `scipy.signal.lfilter`, it computes in float32, takes integers too, and refuses to go on from a
+    float32 state that is too coarse for the filter.
+
+    Args:
+        b, a: The numerator and the denominator. NumPy arrays are never rounded to float32, and MLX arrays
+            get gradients.
+        x: The signal, real or complex.
+        axis: The axis of time.
+        zi: The state to start from: x's shape, with the filter's order in place of time.
+
+    Returns:
+        `y` in the shape and dtype of `x`, or with `zi` the pair `(y, zf)`. `zf` is float32 or complex64.
+
+    >>> y, zf = signal.lfilter([1], [1, -0.5], [1, 0, 0], zi=[0])
+    >>> y.tolist(), zf.tolist()
+    ([1.0, 0.5, 0.25], [0.125])
     """
     transfer, x = Transfer(b, a), as_float(x, "x", allow_complex=True)
     rows, restore = signal_rows(x, axis)
@@ -62,8 +109,20 @@ def lfilter(b: ArrayLike, a: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayL
     return restore(y), zf
 
 
+@entry_point("x", "b", "a")
 def biquad(x: ArrayLike, b: ArrayLike, a: ArrayLike) -> mx.array:
-    """Filter the last axis from rest by one second-order section, normalised by `a[0]`."""
+    """Filter the last axis from rest by one second-order section.
+
+    Args:
+        x: The signal, real or complex.
+        b, a: Three coefficients each, which are divided by `a[0]`. MLX arrays get gradients.
+
+    Returns:
+        An array in the shape and dtype of `x`.
+
+    >>> signal.biquad([1, 0, 0], b=[2, 0, 0], a=[2, -1, 0]).tolist()
+    [1.0, 0.5, 0.25]
+    """
     b, a = vector(b, "b"), vector(a, "a")
     if b.shape != (3,) or a.shape != (3,):
         raise ValueError(f"b and a must hold three coefficients each, got shapes {b.shape} and {a.shape}")

@@ -154,17 +154,17 @@ def _adaptive_backward(
     target: Target, operands: Operands, cotangents: Arrays, outputs: Arrays, *, reverse: bool
 ) -> Operands:
     """From rest, filters commute: a coefficient's gradient is a correlation with another filter's output."""
-    (x, _, levels, factors), (pull,), (y,) = operands, cotangents, outputs
+    (x, _, levels, factors), (cotangent,), (y,) = operands, cotangents, outputs
     assert x is not None and factors is not None
     values = _on_host(factors)
     if levels is not None:
         x, y = x - levels[:, :1], y - levels[:, 1:]
 
-    def pulled_through(filters: np.ndarray) -> mx.array:
-        return _run_fixed(filters, pull, None, None, not reverse, float64_state=False)[0]
+    def cotangent_through(filters: np.ndarray) -> mx.array:
+        return _run_fixed(filters, cotangent, None, None, not reverse, float64_state=False)[0]
 
-    def correlation(pulled: mx.array, signal: mx.array) -> mx.array:
-        later, earlier = (signal, pulled) if reverse else (pulled, signal)
+    def correlation(cotangent: mx.array, signal: mx.array) -> mx.array:
+        later, earlier = (signal, cotangent) if reverse else (cotangent, signal)
         lags = (later[:, k:] * earlier[:, : max(x.shape[1] - k, 0)] for k in range(values.shape[2]))
         return mx.stack([long_sum(products.flatten()) for products in lags])
 
@@ -172,14 +172,14 @@ def _adaptive_backward(
     for i in range(len(values)):
         without_zeros = values.copy()
         without_zeros[i, 0] = np.eye(1, values.shape[2])
-        through_poles = pulled_through(without_zeros[i : i + 1])
-        through_rest = pulled_through(without_zeros) if len(values) > 1 else through_poles
+        through_poles = cotangent_through(without_zeros[i : i + 1])
+        through_rest = cotangent_through(without_zeros) if len(values) > 1 else through_poles
         dfactors += [correlation(through_rest, x), -correlation(through_poles, y)]
-    dx = pulled_through(values)
+    dx = cotangent_through(values)
     return (
         dx,
         None,
-        None if levels is None else level_gradients(dx, pull),
+        None if levels is None else level_gradients(dx, cotangent),
         mx.stack(dfactors).reshape(values.shape),
     )
 

@@ -1,54 +1,91 @@
 """Filters that run forwards and then backwards."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.common.entry import entry_point
 from mlxbridge.common.sums import long_sum
 from mlxbridge.common.tables import cached
 from mlxbridge.signal.coefficients import Frozen, Values, known, library, padded, vector
-from mlxbridge.signal.extension import PADTYPES, extend
+from mlxbridge.signal.extension import PADTYPES, PadType, extend
 from mlxbridge.signal.fir.polyphase import Rate, polyphase
 from mlxbridge.signal.iir.offset import following, following_fixed
 from mlxbridge.signal.iir.recursion import recur
 from mlxbridge.signal.iir.statespace import LARGEST
 from mlxbridge.signal.iir.transfer import Transfer, alike, biquads
-from mlxbridge.signal.rows import kept_in_float32, matmul, signal_rows
+from mlxbridge.signal.rows import matmul, signal_rows
 
 
-@kept_in_float32
+@entry_point("sos", "x")
 def sosfiltfilt(
-    sos: ArrayLike, x: ArrayLike, axis: int = -1, padtype: str | None = "odd", padlen: int | None = None
+    sos: ArrayLike, x: ArrayLike, axis: int = -1, padtype: PadType | None = "odd", padlen: int | None = None
 ) -> mx.array:
-    """Zero-phase filtering by second-order sections, as `scipy.signal.sosfiltfilt`."""
+    """Filter forwards and then backwards by second-order sections, for zero phase.
+
+    Unlike `scipy.signal.sosfiltfilt`, it computes in float32. While `mx.compile` or `mx.vmap` traces `sos`,
+    the default `padlen` takes none of its coefficients to be zero.
+
+    Args:
+        sos: `[sections, 6]`, as in `sosfilt`.
+        x: The signal, real or complex.
+        axis: The axis of time.
+        padtype: How the signal is continued at each end, or None for not at all.
+        padlen: By how many samples, which must be fewer than it has. By default, three times the taps.
+
+    Returns:
+        An array in the shape and dtype of `x`.
+
+    >>> y = signal.sosfiltfilt(scipy.signal.butter(4, 0.2, output="sos"), mx.arange(100.0))
+    >>> round(y[50].item(), 3)
+    50.0
+    """
     factors = biquads(sos)
     rows, restore = signal_rows(x, axis)
     if padlen is None:
-        # Where the coefficients are being traced, none is taken to be zero.
-        values = known(factors)
-        padlen = 3 * (
-            2 * len(factors) + 1 - (0 if values is None else int((values[:, :, 2] == 0).sum(0).min()))
-        )
+        padlen = 3 * _taps_in(factors)
     extended, edge = _extended(rows, padtype, padlen)
     return restore(_there_and_back(partial(recur, factors), factors[:, 0], factors[:, 1], extended, edge))
 
 
-@kept_in_float32
+@entry_point("b", "a", "x")
 def filtfilt(
     b: ArrayLike,
     a: ArrayLike,
     x: ArrayLike,
     axis: int = -1,
-    padtype: str | None = "odd",
+    padtype: PadType | None = "odd",
     padlen: int | None = None,
-    method: str = "pad",
+    method: Literal["pad", "gust"] = "pad",
     irlen: int | None = None,
 ) -> mx.array:
-    """Zero-phase filtering by the transfer function b/a, as `scipy.signal.filtfilt`."""
+    """Filter forwards and then backwards by the transfer function b/a, for zero phase.
+
+    Unlike `scipy.signal.filtfilt`, it computes in float32.
+
+    Args:
+        b, a: The numerator and the denominator, as in `lfilter`.
+        x: The signal, real or complex.
+        axis: The axis of time.
+        padtype: How the signal is continued at each end, or None for not at all.
+        padlen: By how many samples, which must be fewer than it has. By default, three times the taps.
+        method: "gust" solves for the states at the ends and does not pad. It needs NumPy coefficients.
+        irlen: For "gust", how much of the impulse response counts. By default, all of it.
+
+    Returns:
+        An array in the shape and dtype of `x`.
+
+    >>> y = signal.filtfilt(*scipy.signal.butter(4, 0.2), mx.arange(100.0))
+    >>> round(y[50].item(), 3)
+    50.0
+    """
     if method not in ("pad", "gust"):
         raise ValueError("method must be 'pad' or 'gust'.")
     transfer = Transfer(b, a)
@@ -61,15 +98,34 @@ def filtfilt(
     return restore(_there_and_back(transfer, transfer.b[None], transfer.a[None], extended, edge))
 
 
+@entry_point("x", "taps")
 def fir_filtfilt(x: ArrayLike, taps: ArrayLike) -> mx.array:
-    """A zero-padded "same" convolution along the last axis, forwards and then backwards."""
+    """A zero-padded "same" convolution along the last axis, forwards and then backwards.
+
+    Args:
+        x: The signal, real or complex.
+        taps: The filter. An MLX array gets gradients.
+
+    Returns:
+        An array in the shape and dtype of `x`.
+
+    >>> signal.fir_filtfilt([0, 0, 1, 0, 0], [1, 2]).tolist()
+    [0.0, 2.0, 5.0, 2.0, 0.0]
+    """
     taps = vector(taps, "taps")
     rows, restore = signal_rows(x, -1)
     forward = polyphase(rows, taps, Rate(1, 1, (taps.size - 1) // 2, rows.shape[1]))
     return restore(polyphase(forward, taps[::-1], Rate(1, 1, taps.size // 2, rows.shape[1])))
 
 
-def _extended(x: mx.array, padtype: str | None, padlen: int) -> tuple[mx.array, int]:
+def _taps_in(biquads: Values) -> int:
+    """As SciPy counts them. Where the coefficients are being traced, none is taken to be zero."""
+    values = known(biquads)
+    first_order = 0 if values is None else int((values[:, :, 2] == 0).sum(0).min())
+    return 2 * len(biquads) + 1 - first_order
+
+
+def _extended(x: mx.array, padtype: PadType | None, padlen: int) -> tuple[mx.array, int]:
     if padtype is not None and padtype not in PADTYPES:
         raise ValueError(
             f"Unknown value {padtype!r} given to padtype. padtype must be 'even', 'odd', 'constant', or None."
@@ -95,7 +151,8 @@ def _there_and_back(run: Callable[..., mx.array], b: Values, a: Values, x: mx.ar
 
     The forward pass leaves its own constant out, so that a large offset costs no precision.
     """
-    gain, follow = _steady_gain(b, a), _follower(b, a, x.shape[1])
+    gain = _steady_gain(b, a)
+    follow = _follower(b, a, x.shape[1])
     first = mx.stop_gradient(x[:, :1])
     forward = follow(run(x, first * mx.array([1.0, 0.0])), x[:, :1])
     last = mx.stop_gradient(forward[:, -1:])
@@ -116,7 +173,9 @@ def _follower(b: Values, a: Values, length: int) -> Callable[..., mx.array]:
 
 def _ringing(run: Callable[..., Values], b: Values, a: Values, impulse: Values) -> Values:
     """What the filters in the rows of b and a, in series, give once an input that was always one stops."""
-    size, y, level = max(b.shape[1], a.shape[1]), 0 * impulse, 1
+    size = max(b.shape[1], a.shape[1])
+    y = 0 * impulse
+    level = 1
     for section in zip(b, a, strict=True):
         above, below = alike(*(padded(side, 0, size - side.size) for side in section))
         gain = above.sum() / below.sum()
@@ -154,7 +213,8 @@ def _gustafsson(transfer: Transfer, x: mx.array, irlen: int | None) -> mx.array:
         raise TypeError("method='gust' solves for its states on the host, so b and a cannot be MLX arrays")
     if irlen is not None and operator.index(irlen) < 1:
         raise ValueError(f"irlen must be positive, got {irlen}")
-    y, length = transfer(transfer(x), reverse=True), x.shape[1]
+    y = transfer(transfer(x), reverse=True)
+    length = x.shape[1]
     if transfer.order == 0 or x.size == 0:
         return y
     mismatch = transfer(transfer(x, reverse=True)) - y

@@ -3,13 +3,13 @@
 import mlx.core as mx
 
 from mlxbridge.arrays import ceil_div
+from mlxbridge.common.magnitude import squared_magnitude
 from mlxbridge.common.sums import long_sum
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
-from mlxbridge.ops.norm import complex_norm_sq
 
 _KERNEL = Kernel("signal/spectral/cross_sums", inputs=("x", "y"), outputs=("out",))
-_GRAD = Kernel("signal/spectral/cross_sums_grad", inputs=("x", "y", "pull"), outputs=("dx", "dy"))
+_GRAD = Kernel("signal/spectral/cross_sums_grad", inputs=("x", "y", "cotangent"), outputs=("dx", "dy"))
 _BINS_PER_GROUP = 64
 _FRAMES_PER_GROUP = 64
 
@@ -24,7 +24,7 @@ def cross_sums(x: mx.array, y: mx.array) -> list[mx.array]:
 
 def _portable(x: mx.array, y: mx.array) -> Arrays:
     products = mx.conj(x) * y
-    parts = complex_norm_sq(x), complex_norm_sq(y), products.real, products.imag
+    parts = squared_magnitude(x), squared_magnitude(y), products.real, products.imag
     return (mx.stack([long_sum(part, axis=1) for part in parts], axis=1),)
 
 

@@ -1,21 +1,24 @@
 """Power and cross spectra, averaged over segments."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
-from mlxbridge.common.precision import in_float32
+from mlxbridge.common.entry import entry_point
 from mlxbridge.signal.extension import extend
 from mlxbridge.signal.rows import by_parts, check_axis, is_complex
 from mlxbridge.signal.spectral.cross import cross_sums
 from mlxbridge.signal.spectral.frames import frame_count
 from mlxbridge.signal.spectral.segments import (
     Detrend,
+    Scaling,
     checked_hop,
     checked_rate,
     checked_scaling,
@@ -30,6 +33,7 @@ from mlxbridge.signal.windows import WindowLike, is_named
 Spectrum = tuple[mx.array, mx.array]
 
 
+@entry_point("x", "window")
 def periodogram(
     x: ArrayLike,
     fs: float = 1.0,
@@ -37,14 +41,35 @@ def periodogram(
     nfft: int | None = None,
     detrend: Detrend = "constant",
     return_onesided: bool = True,
-    scaling: str = "density",
+    scaling: Scaling = "density",
     axis: int = -1,
 ) -> Spectrum:
-    """Frequencies and the power spectrum of the whole signal. See `scipy.signal.periodogram`."""
+    """The power spectrum of a whole signal.
+
+    Unlike `scipy.signal.periodogram`, it computes in float32, and takes no complex window.
+
+    Args:
+        x: The signal, real or complex.
+        fs: The sample rate.
+        window: A SciPy name or tuple, for the periodic form, or the values. An MLX array gets gradients.
+        nfft: The size of the transform. The signal is cut or padded to it.
+        detrend: What the signal loses first. A function is given an MLX array.
+        return_onesided: Keep only the non-negative frequencies of a real signal.
+        scaling: "density" gives V²/Hz, and "spectrum" V².
+        axis: The axis of time.
+
+    Returns:
+        The frequencies, and the float32 power with frequency in place of time.
+
+    >>> f, power = signal.periodogram(mx.sin(mx.arange(64) * mx.pi / 4), fs=80)
+    >>> f[power.argmax()].item()
+    10.0
+    """
     x = as_float(x, "x", allow_complex=True)
     if x.size == 0:
         return mx.zeros(x.shape), mx.zeros(x.shape)
-    axis, window = check_axis(int(axis), x.ndim), "boxcar" if window is None else window
+    axis = check_axis(int(axis), x.ndim)
+    window = "boxcar" if window is None else window
     length = x.shape[axis] if nfft is None else min(int(nfft), x.shape[axis])
     if not is_named(window) and prod(np.shape(window)) != length:
         raise ValueError("the size of the window must be the same size of the input on the specified axis")
@@ -52,6 +77,7 @@ def periodogram(
     return welch(x, fs, window, length, 0, nfft, detrend, return_onesided, scaling, axis)
 
 
+@entry_point("x", "window")
 def welch(
     x: ArrayLike,
     fs: float = 1.0,
@@ -61,14 +87,38 @@ def welch(
     nfft: int | None = None,
     detrend: Detrend = "constant",
     return_onesided: bool = True,
-    scaling: str = "density",
+    scaling: Scaling = "density",
     axis: int = -1,
-    average: str = "mean",
+    average: Literal["mean", "median"] = "mean",
 ) -> Spectrum:
-    """Frequencies and the power spectrum by Welch's method. See `scipy.signal.welch`."""
+    """The power spectrum, averaged over overlapping segments by Welch's method.
+
+    Unlike `scipy.signal.welch`, it computes in float32, and takes no complex window.
+
+    Args:
+        x: The signal, real or complex.
+        fs: The sample rate.
+        window: A SciPy name or tuple, for the periodic form, or the values. An MLX array gets gradients.
+        nperseg: Samples in a segment: by default 256, or as many as the window has.
+        noverlap: Samples that neighbouring segments share, by default half.
+        nfft: The size of the transform, if segments are to be padded with zeros.
+        detrend: What each segment loses first. A function is given MLX arrays.
+        return_onesided: Keep only the non-negative frequencies of a real signal.
+        scaling: "density" gives V²/Hz, and "spectrum" V².
+        axis: The axis of time.
+        average: Over the segments. The median is corrected for its bias.
+
+    Returns:
+        The frequencies, and the float32 power with frequency in place of time.
+
+    >>> f, power = signal.welch(mx.sin(mx.arange(1000) * mx.pi / 4), fs=80)
+    >>> f[power.argmax()].item()
+    10.0
+    """
     return csd(x, x, fs, window, nperseg, noverlap, nfft, detrend, return_onesided, scaling, axis, average)
 
 
+@entry_point("x", "y", "window")
 def csd(
     x: ArrayLike,
     y: ArrayLike,
@@ -79,11 +129,34 @@ def csd(
     nfft: int | None = None,
     detrend: Detrend = "constant",
     return_onesided: bool = True,
-    scaling: str = "density",
+    scaling: Scaling = "density",
     axis: int = -1,
-    average: str = "mean",
+    average: Literal["mean", "median"] = "mean",
 ) -> Spectrum:
-    """Frequencies and the cross spectrum, the average of conj(X)·Y. See `scipy.signal.csd`."""
+    """The cross spectrum of two signals: conj(X)·Y, averaged over segments.
+
+    Unlike `scipy.signal.csd`, it computes in float32, and takes no complex window.
+
+    Args:
+        x, y: The signals, whose other axes broadcast. The shorter is padded with zeros.
+        fs: The sample rate.
+        window: A SciPy name or tuple, for the periodic form, or the values. An MLX array gets gradients.
+        nperseg: Samples in a segment: by default 256, or as many as the window has.
+        noverlap: Samples that neighbouring segments share, by default half.
+        nfft: The size of the transform, if segments are to be padded with zeros.
+        detrend: What each segment loses first. A function is given MLX arrays.
+        return_onesided: Keep only the non-negative frequencies, if both signals are real.
+        scaling: "density" gives V²/Hz, and "spectrum" V².
+        axis: The axis of time.
+        average: Over the segments. The median is corrected for its bias.
+
+    Returns:
+        The frequencies, and the spectrum with frequency in place of time: complex64, or float32 if `y is x`.
+
+    >>> f, cross = signal.csd(mx.ones((3, 1000)), mx.ones(1000), nperseg=64)
+    >>> cross.shape
+    (3, 33)
+    """
     if average not in ("mean", "median"):
         raise ValueError(f"Parameter {average=} must be 'median' or 'mean'!")
     segmentation = _Segmentation(fs, window, nperseg, noverlap, nfft, detrend, return_onesided, int(axis))
@@ -93,6 +166,7 @@ def csd(
     return segmentation.estimate(signals, checked_scaling(scaling), average)
 
 
+@entry_point("x", "y", "window")
 def coherence(
     x: ArrayLike,
     y: ArrayLike,
@@ -104,15 +178,37 @@ def coherence(
     detrend: Detrend = "constant",
     axis: int = -1,
 ) -> Spectrum:
-    """Frequencies and the magnitude-squared coherence. See `scipy.signal.coherence`."""
+    """The magnitude-squared coherence of two signals, |Pxy|² / (Pxx·Pyy).
+
+    Unlike `scipy.signal.coherence`, it computes in float32, and takes no complex window.
+
+    Args:
+        x, y: The signals, whose other axes broadcast. The shorter is padded with zeros.
+        fs: The sample rate.
+        window: A SciPy name or tuple, for the periodic form, or the values. An MLX array gets gradients.
+        nperseg: Samples in a segment: by default 256, or as many as the window has.
+        noverlap: Samples that neighbouring segments share, by default half.
+        nfft: The size of the transform, if segments are to be padded with zeros.
+        detrend: What each segment loses first. A function is given MLX arrays.
+        axis: The axis of time.
+
+    Returns:
+        The frequencies, and float32 values from 0 to 1 with frequency in place of time. They are two-sided
+        if either signal is complex.
+
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> round(signal.coherence(x, 3 * x)[1].min().item(), 3)
+    1.0
+    """
     x, y = as_float(x, "x", allow_complex=True), as_float(y, "y", allow_complex=True)
-    one_sided, axis = not (is_complex(x) or is_complex(y)), int(axis)
+    one_sided = not (is_complex(x) or is_complex(y))
+    axis = int(axis)
     estimate = _Segmentation(fs, window, nperseg, noverlap, nfft, detrend, one_sided, axis).estimate
     if x.shape[check_axis(axis, x.ndim)] == y.shape[check_axis(axis, y.ndim)]:
         return estimate([x, y], "density", "coherence")
     # SciPy pads the shorter signal for the cross spectrum, but not for its own.
     (f, xx), (_, yy), (_, xy) = (estimate(signals, "density", "mean") for signals in ([x], [y], [x, y]))
-    return f, in_float32("coherence", lambda xx, yy, xy: _coherence(xx, yy, xy.real, xy.imag), xx, yy, xy)
+    return f, _coherence(xx, yy, xy.real, xy.imag)
 
 
 class _Segmentation(NamedTuple):
@@ -138,9 +234,11 @@ class _Segmentation(NamedTuple):
             return mx.zeros(shape), mx.zeros(shape)
 
         samples = max(lengths)
-        taper, fs = segment_window(self.window, self.nperseg, samples), checked_rate(self.fs)
-        hop = checked_hop(self.noverlap, taper.length, taper.length // 2)
-        nfft, count = checked_size(self.nfft, taper.length), frame_count(samples, taper.length, hop)
+        taper = segment_window(self.window, self.nperseg, samples)
+        fs = checked_rate(self.fs)
+        hop = checked_hop(self.noverlap, taper.length, taper.length // 2, samples)
+        nfft = checked_size(self.nfft, taper.length, samples)
+        count = frame_count(samples, taper.length, hop)
         one_sided = bool(self.one_sided) and not any(map(is_complex, signals))
         transform = Transform(hop, nfft, 0, one_sided, folded=one_sided, fixed_window=taper.is_fixed)
         gain = (_median_bias(count) if statistic == "median" else count) ** -0.5
@@ -161,7 +259,7 @@ class _Segmentation(NamedTuple):
             xx, yy, re, im = cross_sums(x, y)
             return _coherence(xx, yy, re, im) if statistic == "coherence" else transform.fold(re + 1j * im)
 
-        result = in_float32("spectral_density", of_one if len(signals) == 1 else of_two, *signals)
+        result = of_one(*signals) if len(signals) == 1 else of_two(*signals)
         return frequencies(nfft, fs, one_sided), mx.moveaxis(result, -1, self.axis)
 
 

@@ -1,15 +1,18 @@
 """Functions that act on the Fourier transform of a whole signal."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable
 from operator import index
-from typing import Any
+from typing import Any, Literal, overload
 
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.common.elementwise import THREADS, TILE, groups_for
-from mlxbridge.common.precision import in_float32
+from mlxbridge.common.entry import entry_point
+from mlxbridge.common.limits import check_length, checked_points
 from mlxbridge.common.tables import cached
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
@@ -19,11 +22,30 @@ from mlxbridge.signal.spectral.reweigh import reweigh
 from mlxbridge.signal.spectral.segments import evenly_spaced
 from mlxbridge.signal.windows import WindowLike, hashable, named_window
 
+SpectralWindow = WindowLike | Callable[[np.ndarray], Any] | None
+Domain = Literal["time", "freq"]
+
 _INTERLEAVE = Kernel("signal/spectral/interleave", inputs=("re", "im"), outputs=("out",))
 
 
+@entry_point("x")
 def hilbert(x: ArrayLike, N: int | None = None, axis: int = -1) -> mx.array:
-    """The analytic signal, from an FFT of N points. See `scipy.signal.hilbert`."""
+    """The analytic signal, whose imaginary part is the Hilbert transform.
+
+    Unlike `scipy.signal.hilbert`, it computes in float32.
+
+    Args:
+        x: A real signal.
+        N: The size of the transform, by default the signal's length. An even one is fastest.
+        axis: The axis of time.
+
+    Returns:
+        Complex64, with N samples along `axis`.
+
+    >>> z = signal.hilbert([1, 0, -1, 0])
+    >>> mx.allclose(z.imag, mx.array([0.0, 1, 0, -1]), atol=1e-6).item()
+    True
+    """
     x = as_float(x, "x", allow_complex=True)
     if x.dtype == mx.complex64:
         raise ValueError("x must be real.")
@@ -31,11 +53,10 @@ def hilbert(x: ArrayLike, N: int | None = None, axis: int = -1) -> mx.array:
     size = rows.shape[1] if N is None else index(N)
     if size <= 0:
         raise ValueError("N must be positive.")
-
-    def analytic(x: mx.array) -> mx.array:
-        return _COMPLEX(widened(excerpt(x, 0, size)), reweigh(x, _quarter_turn(size), size, size))[0]
-
-    return restore(in_float32("hilbert", analytic, rows))
+    checked_points(size, "N", rows.shape[1])
+    check_length("N", size, rows.shape)
+    quadrature = reweigh(rows, _quarter_turn(size), size, size)
+    return restore(_COMPLEX(widened(excerpt(rows, 0, size)), quadrature)[0])
 
 
 @cached
@@ -66,32 +87,66 @@ _COMPLEX = Op(
 )
 
 
+@overload
+def resample(
+    x: ArrayLike,
+    num: int,
+    t: None = None,
+    axis: int = 0,
+    window: SpectralWindow = None,
+    domain: Domain = "time",
+) -> mx.array: ...
+@overload
+def resample(
+    x: ArrayLike,
+    num: int,
+    t: ArrayLike,
+    axis: int = 0,
+    window: SpectralWindow = None,
+    domain: Domain = "time",
+) -> tuple[mx.array, mx.array]: ...
+@entry_point("x", "t", "window")
 def resample(
     x: ArrayLike,
     num: int,
     t: ArrayLike | None = None,
     axis: int = 0,
-    window: WindowLike | float | Callable[[np.ndarray], Any] | None = None,
-    domain: str = "time",
+    window: SpectralWindow = None,
+    domain: Domain = "time",
 ) -> mx.array | tuple[mx.array, mx.array]:
-    """Resample a periodic signal to `num` samples through its FFT. See `scipy.signal.resample`."""
+    """Resample a periodic signal through its Fourier transform.
+
+    Unlike `scipy.signal.resample`, it computes in float32.
+
+    Args:
+        x: The signal, real or complex.
+        num: The new number of samples.
+        t: The times of the samples, evenly spaced.
+        axis: The axis of time. As in SciPy, it is the first by default.
+        window: Weights for the spectrum: a SciPy name, the values, or a function of the frequencies.
+        domain: "freq" says that `x` is the spectrum already.
+
+    Returns:
+        The new samples, in x's dtype, or with `t` the pair of those and their times.
+
+    >>> y, t = signal.resample([1, 0, -1, 0], 8, t=[0, 1, 2, 3])
+    >>> round(y[1].item(), 3), t[1].item()
+    (0.707, 0.5)
+    """
     if domain not in ("time", "freq"):
         raise ValueError(f"Parameter {domain=} not in ('time', 'freq')!")
     rows, restore = to_rows(as_float(x, "x", allow_complex=True), axis)
     length, num = rows.shape[1], index(num)
     if min(length, num) < 1:
         raise ValueError(f"Cannot resample {length} samples to {num}: both must be positive.")
+    check_length("num", num, rows.shape)
     weights = _spectral_weights(window, length)
-
-    def resampled(x: mx.array) -> mx.array:
-        if domain == "time" and x.dtype != mx.complex64:
-            return _resample_real(x, num, weights).astype(x.dtype)
-        spectrum = mx.fft.fft(x) if domain == "time" else x.astype(mx.complex64)
-        return mx.fft.ifft(
-            _resized(spectrum if weights is None else spectrum * weights, num) * (num / length)
-        )
-
-    y = restore(in_float32("resample", resampled, rows))
+    if domain == "time" and rows.dtype != mx.complex64:
+        y = restore(_resample_real(rows, num, weights).astype(rows.dtype))
+    else:
+        spectrum = mx.fft.fft(rows) if domain == "time" else rows.astype(mx.complex64)
+        weighted = spectrum if weights is None else spectrum * weights
+        y = restore(mx.fft.ifft(_resized(weighted, num) * (num / length)))
     return y if t is None else (y, _new_times(t, num, length / num))
 
 
@@ -116,14 +171,18 @@ def _real_gains(length: int, num: int) -> mx.array:
 def _resized(spectrum: mx.array, num: int) -> mx.array:
     """The same frequencies in a two-sided spectrum of `num` bins."""
     rows, length = spectrum.shape
+    if num == length:
+        return spectrum
     kept = min(length, num)
     half = (kept - 1) // 2
-    middle = [mx.zeros((rows, max(num - 2 * half - 1 - 2 * (1 - kept % 2), 0)), spectrum.dtype)]
-    if kept % 2 == 0:
-        upper, lower = spectrum[:, half + 1, None], spectrum[:, -half - 1, None]
-        middle = (
-            [upper / 2, *middle, lower / 2] if num > length else [upper + lower if num < length else upper]
-        )
+    # The Nyquist frequency of an even size is one bin in the shorter spectrum, and two in the longer.
+    upper, lower = spectrum[:, half + 1 : half + 2], spectrum[:, -half - 1, None]
+    if kept % 2:
+        middle = [mx.zeros((rows, num - kept), spectrum.dtype)]
+    elif num > length:
+        middle = [upper / 2, mx.zeros((rows, num - kept - 1), spectrum.dtype), lower / 2]
+    else:
+        middle = [upper + lower]
     return mx.concatenate([spectrum[:, : half + 1], *middle, spectrum[:, length - half :]], axis=1)
 
 

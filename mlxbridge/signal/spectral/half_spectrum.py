@@ -71,8 +71,8 @@ def _forward_backward(
 ) -> Operands:
     x, window = operands
     assert x is not None
-    pull = inverse_rfft(cotangents[0], size, mirror_counts(size, size, -1))[..., : x.shape[-1]]
-    return remove_trend(pull if window is None else pull * window, terms), None
+    cotangent = inverse_rfft(cotangents[0], size, mirror_counts(size, size, -1))[..., : x.shape[-1]]
+    return remove_trend(cotangent if window is None else cotangent * window, terms), None
 
 
 def _inverse_portable(spectra: mx.array, gains: mx.array | None, *, size: int) -> Arrays:

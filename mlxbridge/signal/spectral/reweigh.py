@@ -64,9 +64,9 @@ def _launch(target: Target, x: mx.array, gains: mx.array, *, size: int, num: int
 def _backward(
     target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays, *, size: int, num: int
 ) -> Operands:
-    (x, gains), (pull,) = operands, cotangents
+    (x, gains), (cotangent,) = operands, cotangents
     (dx,) = _launch(
-        target, pull, mx.conj(gains) * _transposing_gains(size, num, gains.size), size=num, num=size
+        target, cotangent, mx.conj(gains) * _transposing_gains(size, num, gains.size), size=num, num=size
     )
     return dx[:, : x.shape[1]], None
 

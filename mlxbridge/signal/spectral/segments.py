@@ -1,7 +1,5 @@
 """The arguments that SciPy's short-time functions share, checked once."""
 
-import sys
-import warnings
 from collections.abc import Callable
 from math import isfinite
 from typing import Any, Literal, TypeAlias
@@ -10,21 +8,16 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import as_float
+from mlxbridge.common.limits import checked_points
 from mlxbridge.common.tables import cached
-from mlxbridge.signal.spectral.trend import trend_terms
+from mlxbridge.common.warn import warn
+from mlxbridge.signal.spectral.trend import Trend, trend_terms
 from mlxbridge.signal.windows import Window, WindowLike, is_named
 
-Detrend: TypeAlias = str | Callable[[mx.array], Any] | Literal[False] | None
+Detrend: TypeAlias = Trend | Callable[[mx.array], Any] | Literal[False] | None
+Scaling: TypeAlias = Literal["density", "spectrum"]
 
 _DEFAULT_LENGTH = 256
-
-
-def warn(message: str) -> None:
-    """Warn from the user's own line, however many of our functions lie between."""
-    level, frame = 2, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mlxbridge."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
 
 
 def checked_rate(fs: float) -> float:
@@ -45,18 +38,18 @@ def checked_length(nperseg: int) -> int:
     return int(nperseg)
 
 
-def checked_size(nfft: int | None, nperseg: int) -> int:
+def checked_size(nfft: int | None, nperseg: int, samples: int = 0) -> int:
     size = nperseg if nfft is None else int(nfft)
     if size < nperseg:
         raise ValueError(f"nfft must be greater than or equal to nperseg. Got {nfft} and {nperseg}.")
-    return size
+    return checked_points(size, "nperseg" if nfft is None else "nfft", samples)
 
 
-def checked_hop(noverlap: int | None, nperseg: int, default_overlap: int) -> int:
+def checked_hop(noverlap: int | None, nperseg: int, default_overlap: int, samples: int = 0) -> int:
     hop = nperseg - (default_overlap if noverlap is None else int(noverlap))
     if hop < 1:
         raise ValueError(f"noverlap must be less than nperseg. Got {noverlap} and {nperseg}.")
-    return hop
+    return checked_points(hop, "nperseg − noverlap", samples)
 
 
 def segment_window(window: WindowLike, nperseg: int | None, samples: int) -> Window:

@@ -1,20 +1,26 @@
 """The short-time Fourier transform, its inverse and the spectrogram."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from math import pi, prod
+from typing import Literal, get_args
 
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
-from mlxbridge.common.precision import in_float32
+from mlxbridge.common.entry import entry_point
+from mlxbridge.common.limits import check_length, check_values
+from mlxbridge.common.magnitude import magnitude
+from mlxbridge.common.warn import warn
 from mlxbridge.internals.tracers import has_values
-from mlxbridge.ops.norm import magnitude
-from mlxbridge.signal.extension import PADTYPES, extend
+from mlxbridge.signal.extension import PADTYPES, PadType, extend
 from mlxbridge.signal.rows import by_parts, check_axis, is_complex, to_rows, widened
 from mlxbridge.signal.spectral.frames import LEAST_ENERGY, unwindow
 from mlxbridge.signal.spectral.segments import (
     Detrend,
+    Scaling,
     checked_hop,
     checked_length,
     checked_rate,
@@ -24,17 +30,20 @@ from mlxbridge.signal.spectral.segments import (
     frame_trend,
     frequencies,
     segment_window,
-    warn,
 )
 from mlxbridge.signal.spectral.spectra import Output, Transform
 from mlxbridge.signal.spectral.synthesis import synthesise
 from mlxbridge.signal.windows import Window, WindowLike
 
 Spectrogram = tuple[mx.array, mx.array, mx.array]
+Boundary = Literal["zeros", PadType]
+StftScaling = Literal["spectrum", "psd"]
+Quantity = Literal["psd", "complex", "magnitude", "angle", "phase"]
 
-_MODES = ("psd", "complex", "magnitude", "angle", "phase")
+_MODES = get_args(Quantity)
 
 
+@entry_point("x", "window")
 def stft(
     x: ArrayLike,
     fs: float = 1.0,
@@ -44,35 +53,58 @@ def stft(
     nfft: int | None = None,
     detrend: Detrend = False,
     return_onesided: bool = True,
-    boundary: str | None = "zeros",
+    boundary: Boundary | None = "zeros",
     padded: bool = True,
     axis: int = -1,
-    scaling: str = "spectrum",
+    scaling: StftScaling = "spectrum",
 ) -> Spectrogram:
-    """Frequencies, segment times and the short-time Fourier transform. See `scipy.signal.stft`."""
-    x, fs, scaling = as_float(x, "x", allow_complex=True), checked_rate(fs), _stft_scaling(scaling)
-    if boundary not in (*PADTYPES, "zeros", None):
-        raise ValueError(
-            f"Unknown boundary option {boundary!r}, must be one of: {[*PADTYPES, 'zeros', None]}"
-        )
+    """The short-time Fourier transform.
+
+    Unlike `scipy.signal.stft`, it computes in float32, and takes no complex window.
+
+    Args:
+        x: The signal, real or complex.
+        fs: The sample rate.
+        window: A SciPy name or tuple, for the periodic form, or the values. An MLX array gets gradients.
+        nperseg: Samples in a segment: by default 256, or as many as the window has.
+        noverlap: Samples that neighbouring segments share, by default half.
+        nfft: The size of the transform, if segments are to be padded with zeros.
+        detrend: What each segment loses first. A function is given MLX arrays.
+        return_onesided: Keep only the non-negative frequencies of a real signal.
+        boundary: How the signal is continued by half a segment at each end, or None for not at all.
+        padded: Add zeros, so that the signal ends with a whole segment.
+        axis: The axis of time.
+        scaling: "spectrum" makes each bin an amplitude, and "psd" the root of a density.
+
+    Returns:
+        The frequencies, the segments' times, and complex64 spectra with frequency in place of time and the
+        segments last.
+
+    >>> f, t, spectra = signal.stft(mx.ones((3, 1024)), nperseg=256)
+    >>> spectra.shape
+    (3, 129, 9)
+    """
+    x = as_float(x, "x", allow_complex=True)
+    fs = checked_rate(fs)
+    norm = stft_scaling(scaling)
+    check_boundary(boundary)
     if x.size == 0:
         return _nothing(x)
     axis = check_axis(int(axis), x.ndim)
     taper = segment_window(window, nperseg, x.shape[axis])
-    hop = checked_hop(noverlap, taper.length, taper.length // 2)
+    hop = checked_hop(noverlap, taper.length, taper.length // 2, x.shape[axis])
     transform = _transform(x, axis, taper, hop, nfft, detrend, return_onesided)
     margin = 0 if boundary is None else taper.length // 2
-    fill = -(x.shape[axis] + 2 * margin - taper.length) % hop % taper.length if padded else 0
+    fill = filling(x.shape[axis] + 2 * margin, taper.length, hop) if padded else 0
     transform = transform._replace(centred=boundary == "zeros", fill=fill)
-
-    def spectra(rows: mx.array) -> mx.array:
-        if boundary in PADTYPES:
-            rows = extend(widened(rows), margin, margin, PADTYPES[boundary])
-        return transform(rows, taper.scaled(scaling, fs), "complex")
-
+    rows, _ = to_rows(x, axis)
+    if boundary in PADTYPES:
+        rows = extend(widened(rows), margin, margin, PADTYPES[boundary])
+    spectra = transform(rows, taper.scaled(norm, fs), "complex")
     return _over_time(spectra, x, axis, transform, fs, taper.length / 2 if boundary is None else 0)
 
 
+@entry_point("x", "window")
 def spectrogram(
     x: ArrayLike,
     fs: float = 1.0,
@@ -82,35 +114,58 @@ def spectrogram(
     nfft: int | None = None,
     detrend: Detrend = "constant",
     return_onesided: bool = True,
-    scaling: str = "density",
+    scaling: Scaling = "density",
     axis: int = -1,
-    mode: str = "psd",
+    mode: Quantity = "psd",
 ) -> Spectrogram:
-    """Frequencies, segment times and each segment's spectrum. See `scipy.signal.spectrogram`."""
-    x, fs, scaling = as_float(x, "x", allow_complex=True), checked_rate(fs), checked_scaling(scaling)
+    """The spectrum of each segment of a signal, in physical units. For a model, see `features.spectrogram`.
+
+    Unlike `scipy.signal.spectrogram`, it computes in float32, and takes no complex window.
+
+    Args:
+        x: The signal, real or complex.
+        fs: The sample rate.
+        window: A SciPy name or tuple, for the periodic form, or the values. An MLX array gets gradients.
+        nperseg: Samples in a segment: by default 256, or as many as the window has.
+        noverlap: Samples that neighbouring segments share, by default an eighth.
+        nfft: The size of the transform, if segments are to be padded with zeros.
+        detrend: What each segment loses first. A function is given MLX arrays.
+        return_onesided: Keep only the non-negative frequencies of a real signal.
+        scaling: "density" gives V²/Hz, and "spectrum" V².
+        axis: The axis of time.
+        mode: What to give of each bin. "phase" is the angle, unwrapped along frequency.
+
+    Returns:
+        The frequencies, the segments' times, and float32 or complex64 values with frequency in place of time
+        and the segments last.
+
+    >>> f, t, power = signal.spectrogram(mx.sin(mx.arange(1000) * mx.pi / 4), fs=80)
+    >>> f[power.argmax(axis=0)].tolist()
+    [10.0, 10.0, 10.0, 10.0]
+    """
+    x = as_float(x, "x", allow_complex=True)
+    fs = checked_rate(fs)
+    norm = checked_scaling(scaling)
     if mode not in _MODES:
         raise ValueError(f"unknown value for mode {mode}, must be one of {list(_MODES)}")
     axis = check_axis(int(axis), x.ndim)
     if x.size == 0:
         return _nothing(x)
     taper = segment_window(window, nperseg, x.shape[axis])
-    hop = checked_hop(noverlap, taper.length, taper.length // 8)
+    hop = checked_hop(noverlap, taper.length, taper.length // 8, x.shape[axis])
     transform = _transform(x, axis, taper, hop, nfft, detrend, return_onesided)
     output: Output = "power" if mode == "psd" else "complex"
-
-    def spectra(rows: mx.array) -> mx.array:
-        z = transform(rows, taper.scaled(scaling, fs), output)
-        if mode in ("angle", "phase"):
-            # Where a real signal's bins are real, an FFT leaves noise of either sign, or −0, in place of the
-            # +0 that gives a negative number the angle +π.
-            is_real = (2 * np.arange(z.shape[-1]) % transform.nfft == 0) & (rows.dtype != mx.complex64)
-            angles = mx.arctan2(mx.where(mx.array(is_real), 0.0, z.imag + 0.0), z.real)
-            return _unwrapped(angles) if mode == "phase" else angles
-        return magnitude(z) if mode == "magnitude" else z
-
+    spectra = transform(to_rows(x, axis)[0], taper.scaled(norm, fs), output)
+    if mode == "magnitude":
+        spectra = magnitude(spectra)
+    if mode in ("angle", "phase"):
+        spectra = _angles(spectra, transform.nfft, of_real=not is_complex(x))
+    if mode == "phase":
+        spectra = _unwrapped(spectra)
     return _over_time(spectra, x, axis, transform, fs, taper.length / 2)
 
 
+@entry_point("Zxx", "window")
 def istft(
     Zxx: ArrayLike,
     fs: float = 1.0,
@@ -122,10 +177,35 @@ def istft(
     boundary: bool = True,
     time_axis: int = -1,
     freq_axis: int = -2,
-    scaling: str = "spectrum",
+    scaling: StftScaling = "spectrum",
 ) -> tuple[mx.array, mx.array]:
-    """Sample times and the signal whose short-time transform is closest. See `scipy.signal.istft`."""
-    z, fs, scaling = as_float(Zxx, "Zxx", allow_complex=True), checked_rate(fs), _stft_scaling(scaling)
+    """The signal whose short-time Fourier transform is closest to the one given.
+
+    Unlike `scipy.signal.istft`, it computes in float32, and takes no complex window.
+
+    Args:
+        Zxx: The spectra, as `stft` gives them.
+        fs: The sample rate.
+        window: A SciPy name or tuple, for the periodic form, or the values. An MLX array gets gradients.
+        nperseg: Samples in a segment. By default it follows from the number of bins.
+        noverlap: Samples that neighbouring segments share, by default half.
+        nfft: The size of the transform. By default it follows from the number of bins.
+        input_onesided: The spectra hold only non-negative frequencies, and the signal is real.
+        boundary: `stft` continued the signal at its ends, so half a segment is dropped at each.
+        time_axis, freq_axis: The axes of the segments and of the bins.
+        scaling: "spectrum" makes each bin an amplitude, and "psd" the root of a density.
+
+    Returns:
+        The samples' times, and the float32 or complex64 signal.
+
+    >>> x = mx.sin(mx.arange(1024) / 9)
+    >>> t, y = signal.istft(signal.stft(x)[2])
+    >>> mx.allclose(y, x, atol=1e-5).item()
+    True
+    """
+    z = as_float(Zxx, "Zxx", allow_complex=True)
+    fs = checked_rate(fs)
+    norm = stft_scaling(scaling)
     if z.ndim < 2:
         raise ValueError("Input stft must be at least 2d!")
     time_axis, freq_axis = check_axis(int(time_axis), z.ndim), check_axis(int(freq_axis), z.ndim)
@@ -135,31 +215,42 @@ def istft(
     z = z.transpose(*batch_axes, time_axis, freq_axis)
     *batch, count, bins = z.shape
     length, size = _inverse_sizes(bins, nperseg, nfft, input_onesided)
-    hop = checked_hop(noverlap, length, length // 2)
+    hop = checked_hop(noverlap, length, length // 2, bins)
+    check_length("noverlap", (count - 1) * hop + length, (*batch, count * bins))
+    check_values("nfft", prod(batch) * count * size, z.size)
     taper = Window.of(window, length)
     if taper.length != length:
         raise ValueError(f"window must have length of {length}, got {taper.length}")
     if count == 0:
         raise ValueError("Input stft must have at least one segment.")
-    _check_invertible(taper, hop, count, bool(boundary))
-    gain = taper.norm(scaling, fs)
-
-    def signal(spectra: mx.array) -> mx.array:
-        if input_onesided:
-            return synthesise(spectra, taper.scaled(), gain, size, hop, bool(boundary), taper.is_fixed)
+    check_invertible(taper, hop, count, bool(boundary))
+    gain = taper.norm(norm, fs)
+    spectra = z.reshape(prod(batch), count, bins).astype(mx.complex64)
+    if input_onesided:
+        rows = synthesise(spectra, taper.scaled(), gain, size, hop, bool(boundary), taper.is_fixed)
+    else:
         frames = mx.fft.ifft(spectra, n=size)
-        return by_parts(lambda part: unwindow(part, taper.scaled(), gain, hop, bool(boundary)), frames)
-
-    rows = in_float32("istft", signal, z.reshape(prod(batch), count, bins).astype(mx.complex64))
+        rows = by_parts(lambda part: unwindow(part, taper.scaled(), gain, hop, bool(boundary)), frames)
     x = mx.moveaxis(rows.reshape(*batch, rows.shape[1]), -1, time_axis - (freq_axis < time_axis))
     # SciPy counts the times along the first axis, whichever holds the samples.
     return evenly_spaced(x.shape[0], 0.0, 1 / fs), x
 
 
-def _stft_scaling(scaling: str) -> str:
+def stft_scaling(scaling: str) -> str:
     if scaling not in ("spectrum", "psd"):
         raise ValueError(f"Parameter {scaling=} not in ['spectrum', 'psd']!")
     return "density" if scaling == "psd" else scaling
+
+
+def check_boundary(boundary: str | None) -> None:
+    options = [*PADTYPES, "zeros", None]
+    if boundary not in options:
+        raise ValueError(f"Unknown boundary option {boundary!r}, must be one of: {options}")
+
+
+def filling(samples: int, length: int, hop: int) -> int:
+    """How many zeros SciPy adds, for the samples to end with a whole segment."""
+    return -(samples - length) % hop % length
 
 
 def _nothing(x: mx.array) -> Spectrogram:
@@ -180,23 +271,30 @@ def _transform(
         segments = mx.moveaxis(frames.reshape(*batch, *frames.shape[1:]), -1, samples_axis)
         return mx.moveaxis(function(segments), samples_axis, -1).reshape(frames.shape)
 
-    size, trend = checked_size(nfft, taper.length), frame_trend(detrend, all_at_once)
+    size = checked_size(nfft, taper.length, x.shape[axis])
+    trend = frame_trend(detrend, all_at_once)
     return Transform(hop, size, trend, bool(one_sided), folded=bool(one_sided), fixed_window=taper.is_fixed)
 
 
 def _over_time(
-    spectra: Callable[[mx.array], mx.array],
+    spectra: mx.array,
     x: mx.array,
     axis: int,
     transform: Transform,
     fs: float,
     first_centre: float,
 ) -> Spectrogram:
-    """Run `spectra` on the rows of x, and lay its [rows, frames, bins] out as SciPy does."""
-    values = in_float32("short_time", spectra, to_rows(x, axis)[0])
-    values = values.reshape(*x.shape[:axis], *x.shape[axis + 1 :], *values.shape[1:])
+    """The spectra [rows, frames, bins] of x, laid out as SciPy does."""
+    values = spectra.reshape(*x.shape[:axis], *x.shape[axis + 1 :], *spectra.shape[1:])
     times = evenly_spaced(values.shape[-2], first_centre / fs, transform.hop / fs)
     return frequencies(transform.nfft, fs, transform.one_sided), times, mx.moveaxis(values, -1, axis)
+
+
+def _angles(z: mx.array, nfft: int, of_real: bool) -> mx.array:
+    # Where a real signal's bins are real, an FFT leaves noise of either sign, or −0, in place of the +0 that
+    # gives a negative number the angle +π.
+    is_real = (2 * np.arange(z.shape[-1]) % nfft == 0) & of_real
+    return mx.arctan2(mx.where(mx.array(is_real), 0.0, z.imag + 0.0), z.real)
 
 
 def _unwrapped(angles: mx.array) -> mx.array:
@@ -211,12 +309,11 @@ def _inverse_sizes(bins: int, nperseg: int | None, nfft: int | None, one_sided: 
     length = checked_length(natural if nperseg is None else nperseg)
     if nfft is None:
         nfft = length if one_sided and length == natural + 1 else natural
-    return length, checked_size(nfft, length)
+    return length, checked_size(nfft, length, bins)
 
 
-def _check_invertible(taper: Window, hop: int, count: int, trimmed: bool) -> None:
-    if (taper.is_fixed or has_values(taper.values())) and taper.least_energy(
-        hop, count, trimmed
-    ) <= LEAST_ENERGY:
+def check_invertible(taper: Window, hop: int, count: int, trimmed: bool) -> None:
+    readable = taper.is_fixed or has_values(taper.values())
+    if readable and taper.least_energy(hop, count, trimmed) <= LEAST_ENERGY:
         hint = "" if trimmed else " Possibly due to missing boundary"
         warn(f"NOLA condition failed, STFT may not be invertible.{hint}")

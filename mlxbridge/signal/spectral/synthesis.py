@@ -40,11 +40,11 @@ def _backward(
     trimmed: bool,
 ) -> Operands:
     """The transpose is a short-time transform."""
-    (spectra, window, gain), (pull,) = operands, cotangents
+    (spectra, window, gain), (cotangent,) = operands, cotangents
     squares = mx.broadcast_to(window, (1, spectra.shape[1], window.size))
-    energy = launch_overlap_add(target, squares, window, hop, pull.shape[1], trimmed=trimmed)
+    energy = launch_overlap_add(target, squares, window, hop, cotangent.shape[1], trimmed=trimmed)
     transform = Transform(hop, size, fixed_window=True, centred=trimmed)
-    bins = transform(pull * normaliser(gain, energy), window, "complex") * mirror_counts(size, 1 / size)
+    bins = transform(cotangent * normaliser(gain, energy), window, "complex") * mirror_counts(size, 1 / size)
     return excerpt(bins, 0, spectra.shape[2]), None, None
 
 

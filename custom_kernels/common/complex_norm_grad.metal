@@ -8,6 +8,6 @@ SIMD_LOOP
 for (int i = thread_position_in_threadgroup.x; i < count; i += THREADS) {
   const size_t at = first + i;
   const float size = ROOT ? sizes[at] : 0.5f, divisor = size == 0.0f ? 1.0f : size;
-  dz[2 * at] = pull[at] * (z[2 * at] / divisor);
-  dz[2 * at + 1] = pull[at] * (z[2 * at + 1] / divisor);
+  dz[2 * at] = cotangent[at] * (z[2 * at] / divisor);
+  dz[2 * at + 1] = cotangent[at] * (z[2 * at + 1] / divisor);
 }
