@@ -23,7 +23,7 @@ FRAMES = {"window": WINDOW[56:-56], "win_length": 400, "floor": 1e-3}
 MORE = {
     "ops.fake_quantize": {"scale": np.array([0.3, 0.4]), "axis": 0},
     "signal.sosfilt": {"zi": normal(4, 1, 2)},
-    "signal.sosfilt_varying": {"zi": normal(2, 2, 2)},
+    "signal.sosfilt_varying": {"zi": normal(4, 2, 2)},
     "signal.lfilter": {"zi": normal(2, 4)},
     "signal.sosfiltfilt": {"padlen": 20},
     "signal.filtfilt": {"padlen": 20, "irlen": 50},

@@ -4,6 +4,7 @@ from mlxbridge.signal.fir.convolution import convolve, correlate, fftconvolve, o
 from mlxbridge.signal.fir.resampling import decimate, resample_poly, upfirdn
 from mlxbridge.signal.fir.smoothing import savgol_filter
 from mlxbridge.signal.iir.causal import biquad, lfilter, sosfilt
+from mlxbridge.signal.iir.varying import sosfilt_varying
 from mlxbridge.signal.iir.zero_phase import filtfilt, fir_filtfilt, sosfiltfilt
 from mlxbridge.signal.spectral.density import coherence, csd, periodogram, welch
 from mlxbridge.signal.spectral.fourier import hilbert, resample
@@ -30,6 +31,7 @@ __all__ = [
     "resample_poly",
     "savgol_filter",
     "sosfilt",
+    "sosfilt_varying",
     "sosfiltfilt",
     "spectrogram",
     "stft",

@@ -1,6 +1,5 @@
 """Filter coefficients: fixed ones stay float64 on the host, and MLX arrays stay differentiable."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import mlx.core as mx
@@ -34,11 +33,6 @@ def vector(values: ArrayLike, name: str) -> Values:
 def library(*arrays: Values) -> Any:
     """The module whose functions take all of these arrays."""
     return mx if any(isinstance(array, mx.array) for array in arrays) else np
-
-
-def float64_stream(values: Values) -> AbstractContextManager[Any]:
-    """A context in which MLX can work on `values`: only its CPU has float64."""
-    return mx.stream(mx.cpu) if isinstance(values, mx.array) and values.dtype == mx.float64 else nullcontext()
 
 
 def padded(values: Values, before: int, after: int) -> Values:

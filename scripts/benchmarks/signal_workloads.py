@@ -180,6 +180,8 @@ _OWN_FORMS = {
 def _with_namesakes(row: Row) -> Peers:
     """SciPy, CuPy and mlx-signal-processing take the oracle's form, unless they have a quicker one."""
     peers = _OWN_FORMS.get(row.name, Peers())
+    if row.oracle is None and not hasattr(scipy.signal, row.function.removeprefix("signal.")):
+        return peers
     namesakes = dict.fromkeys(("SciPy", "CuPy", "mlx-signal-processing"), row.oracle or row.call)
     return replace(peers, forms=namesakes | dict(peers.forms))
 

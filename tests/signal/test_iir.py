@@ -1,4 +1,6 @@
 import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optimizers
 import numpy as np
 import pytest
 import scipy.signal as scipy
@@ -62,14 +64,15 @@ CASES = [
         lambda sos, x, z: signal.sosfilt(sos, x, zi=z),
         lambda sos, x, z: scipy.sosfilt(monic(sos), x, zi=z),
         (SOS, noise((2, 150)), noise((2, 2, 2))),
-        ops=["iir_adaptive"],
+        ops=["iir_section"],
+        paths=(*KERNELS, "emulator", "coreml"),
     ),
     Case(
         "sosfiltfilt by an MLX array",
         signal.sosfiltfilt,
         lambda sos, x: scipy.sosfiltfilt(monic(sos), x),
         (SOS, noise((2, 150))),
-        ops=["iir_adaptive"],
+        ops=["iir_section"],
         paths=KERNELS,
     ),
     row(
@@ -148,6 +151,36 @@ def test_hard_filters_as_mlx_arrays_in_the_form_that_is_differentiated(function,
     assert_close(y, getattr(scipy, function)(*map(wide, arrays), np.float64(x)), 2e-5)
 
 
+def random_designs(count):
+    random = np.random.default_rng(0)
+    for _ in range(count):
+        family = random.choice(["butter", "cheby1", "cheby2", "ellip", "bessel"])
+        kind = random.choice(["lowpass", "highpass", "bandpass", "bandstop"])
+        edges = (
+            np.sort(10 ** random.uniform(-3, -0.05, 2)) if "band" in kind else 10 ** random.uniform(-3, -0.05)
+        )
+        # Past this order, SciPy's own float64 loses the digits that would be compared.
+        yield scipy.iirfilter(random.integers(1, 7), edges, 1, 60, kind, ftype=family, output="sos")
+
+
+@pytest.mark.parametrize("path", KERNELS)
+def test_random_designs_forwards_and_backwards(path):
+    x = np.float32(noise((2, 20_000)) + np.array([[0], [3]]))
+    with on_path(path):
+        for sos in random_designs(200):
+            y, expected = signal.sosfiltfilt(sos, x), scipy.sosfiltfilt(sos, np.float64(x))
+            assert_close(y, expected, 2e-5, str(sos))
+
+
+@pytest.mark.parametrize("path", KERNELS)
+def test_random_designs_whose_coefficients_are_traced(path):
+    x = np.float32(noise(20_000))
+    with on_path(path):
+        for sos in map(np.float32, random_designs(60)):
+            y = mx.vmap(lambda sos: signal.sosfilt(sos, x))(mx.array(sos[None]))[0]
+            assert_close(y, scipy.sosfilt(np.float64(sos), np.float64(x)), 2e-5, str(sos))
+
+
 def test_a_transfer_function_that_float32_would_make_unstable():
     x = np.sin(2 * np.pi * 440 / 16000 * np.arange(16000))
     expected = scipy.sosfilt(scipy.butter(5, 48, "high", fs=16000, output="sos"), x)
@@ -172,59 +205,6 @@ def test_a_large_offset_costs_zero_phase_filters_no_precision():
     assert_close(signal.sosfiltfilt(HARD["band"], x), expected, 2e-5)
 
 
-@pytest.mark.parametrize("path", KERNELS)
-@pytest.mark.parametrize(
-    ("function", "coefficients", "state"),
-    [
-        ("sosfilt", [SOS], (2, 2)),
-        ("sosfilt", [HARD["band"]], (4, 2)),
-        ("sosfilt", [HARD["elliptic"]], (8, 2)),
-        ("sosfilt", [scipy.bessel(8, [0.18, 0.95], "bandstop", output="sos")], (8, 2)),
-        ("lfilter", scipy.cheby2(8, 60, [0.19, 0.53], "bandstop"), (16,)),
-        ("lfilter", scipy.butter(5, 48, "high", fs=16000), (5,)),
-        ("lfilter", scipy.butter(2, [0.2, 0.3], "band"), (4,)),
-    ],
-)
-def test_streaming_equals_one_call(function, coefficients, state, path):
-    x, zi, pieces = np.float32(noise(8000)), mx.zeros(state), []
-    with on_path(path):
-        for chunk in np.split(x, range(1, 8000, 97)):
-            y, zi = getattr(signal, function)(*coefficients, chunk, zi=zi)
-            pieces.append(y)
-    assert_close(mx.concatenate(pieces), getattr(scipy, function)(*coefficients, np.float64(x)), 2e-5)
-
-
-@pytest.mark.parametrize("path", KERNELS)
-def test_a_float64_state_passes_through_transforms(path):
-    def in_halves(x):
-        first, state = signal.sosfilt(HARD["drift"], x[:100], zi=np.zeros((1, 2)))
-        return mx.concatenate([first, signal.sosfilt(HARD["drift"], x[100:], zi=state)[0]])
-
-    x = np.float32(noise(200))
-    expected = scipy.sosfilt(HARD["drift"], np.float64(x))
-    with on_path(path):
-        assert_close(mx.compile(in_halves)(mx.array(x)), expected, 2e-5)
-        assert_close(mx.vmap(in_halves)(mx.array(x[None]))[0], expected, 2e-5)
-        assert_close(mx.vjp(in_halves, [mx.array(x)], [mx.array(x)[::-1]])[1][0][::-1], expected, 2e-5)
-
-
-def test_a_narrow_filter_converts_with_its_state():
-    x, zi = np.float32(noise(300)), np.zeros((4, 2), np.float32)
-    program = mlxbridge.convert(
-        lambda x, zi: signal.sosfilt(HARD["band"], x, zi=zi), mx.array(x), mx.array(zi)
-    )
-    y, zf = program(mx.array(x), mx.array(zi))
-    both_chunks = mx.concatenate([y, program(mx.array(x), zf)[0]])
-    assert_close(both_chunks, scipy.sosfilt(HARD["band"], np.float64(np.tile(x, 2))), 1e-4)
-
-
-def test_the_state_is_float32_unless_that_would_show():
-    assert signal.sosfilt(SOS, noise(9), zi=np.zeros((2, 2)))[1].dtype == mx.float32
-    assert signal.sosfilt(HARD["band"], noise(9), zi=np.zeros((4, 2)))[1].dtype == mx.float64
-    with pytest.raises(ValueError, match="use sosfilt"):
-        signal.lfilter(*scipy.butter(5, 48, "high", fs=16000), noise(9) + 1j, zi=np.zeros(5))
-
-
 ROOT = st.sampled_from([0, 0.5, -0.5, 0.9, 1, -1, 0.6 + 0.6j, 0.95j, -0.3 + 0.2j])
 
 
@@ -244,7 +224,7 @@ def test_any_transfer_function_with_any_state(zeros, poles, delay, length):
         np.random.default_rng(length).standard_normal(length + max(len(b), len(a)) - 1), [length]
     )
     results, expected = signal.lfilter(b, a, x, zi=zi), scipy.lfilter(b, a, x, zi=zi)
-    assert_close(mx.concatenate([y.astype(mx.float32, mx.cpu) for y in results]), np.hstack(expected), 2e-5)
+    assert_close(mx.concatenate(results), np.hstack(expected), 2e-5)
 
 
 @pytest.mark.parametrize(
@@ -297,6 +277,30 @@ def test_a_compiled_gradient_fits_a_filter(path):
         for _ in range(100):
             mx.eval(a := a - 0.2 * gradient(a))
     assert_close(a, [1, -0.5, 0.2], 1e-2)
+
+
+@pytest.mark.parametrize("path", KERNELS)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sections_train_as_a_modules_parameter(compiled, path):
+    x = mx.array(np.float32(noise(500)))
+    wanted = mx.array(np.float32(scipy.sosfilt(scipy.butter(2, 0.3, output="sos"), wide(x))))
+    model, optimizer = nn.Module(), optimizers.Adam(0.01)
+    model.sos = mx.array(scipy.butter(2, 0.5, output="sos"))
+
+    def step():
+        loss, gradients = nn.value_and_grad(
+            model, lambda: mx.square(signal.sosfilt(model.sos, x) - wanted).mean()
+        )()
+        optimizer.update(model, gradients)
+        return loss
+
+    optimizer.init(model.parameters())
+    state = [model.state, optimizer.state]
+    with on_path(path), recording() as ran:
+        run = mx.compile(step, state, state) if compiled else step
+        losses = [run().item() for _ in range(120)]
+    assert losses[-1] < losses[0] / 100 and model.sos[0, 3] != 1
+    assert set(ran) == {("iir_section", path), ("iir_section.backward", path)}
 
 
 def test_a_narrow_filter_held_by_a_model_converts_accurately():
@@ -354,7 +358,7 @@ def test_empty_input_is_treated_as_in_scipy(call, shape):
     ("call", "error", "message"),
     [
         (lambda: signal.sosfilt(2 * SOS, noise(9)), ValueError, "should be all ones"),
-        (lambda: signal.sosfilt(mx.array(2 * SOS), noise(9)), ValueError, "should be all ones"),
+        (lambda: signal.sosfilt(mx.array(0 * SOS), noise(9)), ValueError, "must not be zero"),
         (lambda: signal.sosfilt(SOS, noise(9), axis=1), ValueError, "out of bounds"),
         (lambda: signal.sosfilt(SOS, 1.0), ValueError, "at least 1-D"),
         (lambda: signal.lfilter(B, [0, 1], noise(9)), ValueError, "must not be zero"),

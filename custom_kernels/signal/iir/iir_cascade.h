@@ -1,14 +1,8 @@
+#include "signal/iir/section.h"
 // Steps of the state of a cascade of second-order sections.
 
 constant constexpr int SIDE = 32;  // samples in a chunk, and chunks in a tile
 constant constexpr int TILE = SIDE * SIDE;
-
-// One sample: s = [[m, 1], [d, m]] s + b u.
-METAL_FUNC void advance(float m, float d, float b1, float b2, float u, thread float& s1, thread float& s2) {
-  const float before = s1;
-  s1 = m * before + (b1 * u + s2);
-  s2 = d * before + (m * s2 + b2 * u);
-}
 
 // Many samples without input: state = matrix state. No section depends on a later one.
 template <int ORDER, typename Pointer>
@@ -22,3 +16,16 @@ METAL_FUNC void leap(Pointer matrix, thread float* state) {
     state[i] = first, state[i + 1] = second;
   }
 }
+
+// One of two pointers, which may be into different address spaces.
+template <bool FIRST>
+struct Either {
+  template <typename A, typename B>
+  static METAL_FUNC A of(A first, B) { return first; }
+};
+
+template <>
+struct Either<false> {
+  template <typename A, typename B>
+  static METAL_FUNC B of(A, B second) { return second; }
+};

@@ -1,5 +1,5 @@
 #include "signal/iir/iir_cascade.h"
-// SECTIONS second-order sections in series, each s' = [[m, 1], [d, m]] s + b u with output c.s + gain u.
+// SECTIONS second-order sections in series.
 //
 // A threadgroup is one SIMD group. It walks a span of one row, a tile of 32 chunks of 32 samples at a
 // time. For each section, all chunks run from rest side by side, a scan finds the state that each
@@ -7,10 +7,10 @@
 // formed in float64 carry a state further than one chunk, so rounding does not build up.
 //
 // If `summaries` is [rows, spans - 1, ORDER], it holds the state that each span would leave from rest.
-// Otherwise a row is one span.
+// Otherwise a row is one span. STAGED copies `sections` to threadgroup memory.
 constexpr int ORDER = 2 * SECTIONS, HELD = SIDE / LANES;
 // A row of `sections`: coefficients, a chunk's response to each state, then powers of the state matrix.
-constexpr int RESPONSES = 8, POWERS = RESPONSES + 2 * SIDE, COLUMNS = POWERS + 3 * (SIDE + 1) + 1;
+constexpr int RESPONSES = 8, POWERS = RESPONSES + 2 * SIDE, COLUMNS = POWERS + 4 * (SIDE + 1);
 
 const int lane = thread_index_in_simdgroup;
 const int length = x_shape[1];
@@ -22,8 +22,8 @@ const int tiles = (length - 1) / TILE + 1, tiles_per_span = (tiles - 1) / spans 
 threadgroup float stage[SIDE][SIDE + 1];
 threadgroup float scan[2][2 * SIDE];  // the first halves stay zero
 threadgroup float carry[ORDER];
-threadgroup float4 tables[SECTIONS * COLUMNS / 4];
-for (int i = lane; i < SECTIONS * COLUMNS / 4; i += LANES) tables[i] = load4(sections + 4 * i);
+threadgroup float4 tables[STAGED ? SECTIONS * COLUMNS / 4 : 1];
+for (int i = lane; STAGED && i < SECTIONS * COLUMNS / 4; i += LANES) tables[i] = load4(sections + 4 * i);
 
 // Each lane takes every LANES-th earlier span. leaps[k] advances a state by 2^k spans.
 float start[ORDER];
@@ -68,16 +68,15 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
   const bool reports = tile == tiles - 1 && final_chunk / HELD == lane;
 
   for (int section = 0; section < SECTIONS; ++section) {
-    const auto table = (const threadgroup float*)tables + section * COLUMNS;
-    const float m = table[0], d = table[1], b1 = table[2], b2 = table[3];
-    const float c1 = table[4], c2 = table[5], gain = table[6];
+    const auto table = Either<STAGED>::of((const threadgroup float*)tables, sections) + section * COLUMNS;
+    const Section f = {table[0], table[1], table[2], table[3], table[4], table[5], table[6], table[7]};
     const float carried1 = carry[2 * section], carried2 = carry[2 * section + 1];
 
     float final1 = 0.0f, final2 = 0.0f;
     if (reports) {
       GPU_UNROLL for (int j = 0; j < SIDE; ++j) {
         const float input = u[j][final_chunk % HELD];
-        if (j < tail) advance(m, d, b1, b2, input, final1, final2);
+        if (j < tail) advance(f, input, final1, final2);
       }
     }
 
@@ -86,13 +85,13 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
     GPU_UNROLL for (int j = 0; j < SIDE; ++j) {
       SIMD_LOOP for (int k = 0; k < HELD; ++k) {
         const float input = u[j][k];
-        u[j][k] = c1 * s1[k] + (c2 * s2[k] + gain * input);
-        advance(m, d, b1, b2, input, s1[k], s2[k]);
+        u[j][k] = output_of(f, input, s1[k], s2[k]);
+        advance(f, input, s1[k], s2[k]);
       }
     }
 
-    // The state matrix to the power of k chunks is [[p, q], [r, p]], and these are tables of p, q and r.
-    const auto p = table + POWERS, q = p + SIDE + 1, r = q + SIDE + 1;
+    // The state matrix to the power of k chunks is [[p, q], [r, s]], and these are tables of the four.
+    const auto p = table + POWERS, q = p + SIDE + 1, r = q + SIDE + 1, s = r + SIDE + 1;
     UNROLL for (int reach = 1; reach <= SIDE; reach *= 2) {
       threadgroup_barrier(mem_flags::mem_threadgroup);
       for (int k = 0; k < HELD; ++k) scan[0][SIDE + lane + k] = s1[k], scan[1][SIDE + lane + k] = s2[k];
@@ -101,21 +100,22 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
       SIMD_LOOP for (int k = 0; k < HELD; ++k) {
         const float earlier1 = scan[0][SIDE + lane + k - reach], earlier2 = scan[1][SIDE + lane + k - reach];
         s1[k] += p[reach] * earlier1 + q[reach] * earlier2;
-        s2[k] += r[reach] * earlier1 + p[reach] * earlier2;
+        s2[k] += r[reach] * earlier1 + s[reach] * earlier2;
       }
     }
     if (lane == LANES - 1) {
       carry[2 * section] = s1[HELD - 1] + (p[SIDE] * carried1 + q[SIDE] * carried2);
-      carry[2 * section + 1] = s2[HELD - 1] + (r[SIDE] * carried1 + p[SIDE] * carried2);
+      carry[2 * section + 1] = s2[HELD - 1] + (r[SIDE] * carried1 + s[SIDE] * carried2);
     }
     SIMD_LOOP for (int k = 0; k < HELD; ++k) {
       const int c = lane + k;
       s1[k] = scan[0][SIDE + c - 1] + (p[c] * carried1 + q[c] * carried2);
-      s2[k] = scan[1][SIDE + c - 1] + (r[c] * carried1 + p[c] * carried2);
+      s2[k] = scan[1][SIDE + c - 1] + (r[c] * carried1 + s[c] * carried2);
     }
 
     GPU_UNROLL for (int j = 0; j < SIDE; j += 2) {
-      const float4 response = tables[(section * COLUMNS + RESPONSES + 2 * j) / 4];
+      const float4 response =
+          STAGED ? tables[(section * COLUMNS + RESPONSES + 2 * j) / 4] : load4(table + RESPONSES + 2 * j);
       SIMD_LOOP for (int k = 0; k < HELD; ++k) {
         u[j][k] = response.x * s1[k] + (response.y * s2[k] + u[j][k]);
         u[j + 1][k] = response.z * s1[k] + (response.w * s2[k] + u[j + 1][k]);
@@ -124,7 +124,7 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
 
     if (reports) {
       float free1 = s1[final_chunk % HELD], free2 = s2[final_chunk % HELD];
-      for (int j = 0; j < tail; ++j) advance(m, d, b1, b2, 0.0f, free1, free2);
+      for (int j = 0; j < tail; ++j) advance(f, 0.0f, free1, free2);
       state_out[row * ORDER + 2 * section] = final1 + free1;
       state_out[row * ORDER + 2 * section + 1] = final2 + free2;
     }

@@ -35,9 +35,9 @@ class Library:
         return values
 
 
-_PACKAGES = ("features", "ops", "ssm")
-OURS = Library(**{name: f"mlxbridge.{name}" for name in (*_PACKAGES, "signal")})
-ORACLES = Library(signal="scipy.signal", **{name: f"mlxbridge.reference.{name}" for name in _PACKAGES})
+_PACKAGES = ("features", "ops", "signal", "ssm")
+OURS = Library(**{name: f"mlxbridge.{name}" for name in _PACKAGES})
+ORACLES = Library(**{name: f"mlxbridge.reference.{name}" for name in _PACKAGES})
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,15 @@ def spectra(size: Size) -> list[np.ndarray]:
     return [np.tile(frames, (count, 1, 1))]
 
 
+def sweeps(size: Size) -> list[np.ndarray]:
+    """Signals, and for each four sections whose cutoff moves every 256 samples or so."""
+    count, length = signals_shape(size)
+    hold = next(hold for hold in range(256, length) if length % hold == 0)
+    designs = np.array([scipy.signal.butter(8, cutoff, output="sos") for cutoff in np.linspace(0.2, 0.3, 32)])
+    turns = np.arange(count)[:, None] + np.arange(length // hold)
+    return [*signals(size), designs.astype(np.float32)[np.abs(turns % 62 - 31)]]
+
+
 def _convolved_twice(m: Any, x: Any) -> Any:
     once = m.signal.oaconvolve(x, m.fixed(SHORT_ROW), "same", 1)
     return m.signal.oaconvolve(once, m.fixed(SHORT_ROW), "same", 1)
@@ -46,6 +55,18 @@ _FILTERS = [
     Row("signal.sosfilt, 4 sections", long_signals, lambda m, x: m.signal.sosfilt(m.fixed(SOS), x)),
     Row("signal.sosfiltfilt", signals, lambda m, x: m.signal.sosfiltfilt(m.fixed(SOS), x)),
     Row("signal.lfilter, order 4", signals, lambda m, x: m.signal.lfilter(m.fixed(B), m.fixed(A), x)),
+    Row(
+        "signal.lfilter, with a state",
+        lambda size: noises(signals_shape(size), (signals_shape(size)[0], 4)),
+        lambda m, x, zi: m.signal.lfilter(m.fixed(B), m.fixed(A), x, zi=zi),
+        batched=(0, 1),
+    ),
+    Row(
+        "signal.sosfilt_varying, 4 sections",
+        sweeps,
+        lambda m, x, sos: m.signal.sosfilt_varying(sos, x),
+        batched=(0, 1),
+    ),
     Row("signal.filtfilt, order 4", signals, lambda m, x: m.signal.filtfilt(m.fixed(B), m.fixed(A), x)),
     Row(
         "signal.biquad",

@@ -10,7 +10,7 @@ from mlxbridge.op import Arrays
 from mlxbridge.scans import Along, scan
 from mlxbridge.signal.coefficients import holds_complex, library
 from mlxbridge.signal.extension import excerpt
-from mlxbridge.signal.iir.statespace import LARGEST, Powers, System, constant
+from mlxbridge.signal.iir.statespace import LARGEST, Powers, System, constant_like
 from mlxbridge.signal.rows import matmul, without_faults
 
 _CHUNK_BITS = 6
@@ -29,11 +29,12 @@ class Blocks(NamedTuple):
 
 def blocks_of(system: System, length: int) -> Blocks:
     """The matrices for rows of `length` samples, formed in the system's precision."""
-    xp, (a, b, c, d) = library(system.a), system
-    size, powers = min(1 << _CHUNK_BITS, length), Powers(a)
+    a, b, c, d = system
+    xp, powers = library(a), Powers(a)
+    size = min(1 << _CHUNK_BITS, length)
     doublings = ((length - 1) // size).bit_length()
     responses = powers.orbit(c, size)
-    impulse = xp.concatenate([constant(np.zeros(1), a), d[None], responses @ b])
+    impulse = xp.concatenate([constant_like(np.zeros(1), a), d[None], responses @ b])
     lags = np.maximum(np.arange(size) - np.arange(size)[:, None] + 1, 0)
     leaps = xp.stack([powers.square(_CHUNK_BITS + k).T for k in range(max(doublings, 1))])
     matrices = (
@@ -50,8 +51,10 @@ def run_blocks(
     blocks: Blocks, x: mx.array, state: mx.array | None, levels: mx.array | None, reverse: bool
 ) -> Arrays:
     """Filter the rows of `x - levels[:, 0]` from `state`, add `levels[:, 1]`, and give the last state too."""
-    (rows, length), size = x.shape, blocks.input_to_output.shape[0]
-    count, tail = ceil_div(length, size), (length - 1) % size + 1
+    rows, length = x.shape
+    size = blocks.input_to_output.shape[0]
+    count = ceil_div(length, size)
+    tail = (length - 1) % size + 1
     x = x[:, ::-1] if reverse else x
     x = x if levels is None else x - levels[:, :1]
     state = mx.zeros((rows, blocks.across_tail.shape[0]), x.dtype) if state is None else state

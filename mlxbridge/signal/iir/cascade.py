@@ -50,7 +50,7 @@ class Stage:
     def adjoint(self) -> "Stage":
         """The transposed system, with its states in reverse order."""
         assert self.sections is not None
-        return Stage.of(self.sections[::-1, [0, 1, 5, 4, 3, 2, 6]])
+        return Stage.of(self.sections[::-1, [1, 0, 2, 6, 5, 4, 3, 7]])
 
     @cached_property
     def table(self) -> mx.array:
@@ -60,11 +60,8 @@ class Stage:
         for section in self.sections:
             a, _, c, _ = in_series(section[None])
             powers = Powers(a)
-            p, q = Powers(powers[_SIDE]).orbit(np.array([1.0, 0.0]), _SIDE + 1).T
-            # The zeros keep the responses 16-byte aligned.
-            rows.append(
-                np.concatenate([section, [0], powers.orbit(c, _SIDE).ravel(), p, q, a[1, 0] * q, [0]])
-            )
+            across = [Powers(powers[_SIDE]).orbit(unit, _SIDE + 1).T.ravel() for unit in np.eye(2)]
+            rows.append(np.concatenate([section, powers.orbit(c, _SIDE).ravel(), *across]))
         return mx.array(np.clip(rows, -LARGEST, LARGEST))
 
     @cached_property
@@ -89,7 +86,7 @@ def _leaps(stage: Stage, tiles: int) -> mx.array:
 
 
 @cached
-def _zeros(rows: int, columns: int) -> mx.array:
+def zero_states(rows: int, columns: int) -> mx.array:
     """Filling an array would take a launch, as the whole filter does."""
     return mx.array(np.zeros((rows, columns), np.float32))
 
@@ -117,9 +114,10 @@ def _launch(
     stage: Stage,
     reverse: bool,
 ) -> Arrays:
-    rows, order, tiles = x.shape[0], len(stage.system.b), ceil_div(x.shape[1], _TILE)
-    state = _zeros(rows, order) if state is None else state
-    levels = _zeros(rows, 2) if levels is None else levels
+    rows, order = len(x), len(stage.system.b)
+    tiles = ceil_div(x.shape[1], _TILE)
+    state = zero_states(rows, order) if state is None else state
+    levels = zero_states(rows, 2) if levels is None else levels
     spans = _spans(target, rows, tiles)
     leaps = _leaps(stage, ceil_div(tiles, spans) if spans > 1 else 1)
     template = {"SECTIONS": order // 2, "REVERSE": reverse}
@@ -139,7 +137,8 @@ def _launch(
         [(x.shape, mx.float32), (state.shape, mx.float32)],
         groups=(rows * spans, 1, 1),
         threads=32,
-        template=template,
+        # An Apple core has too little threadgroup memory for each of its groups to hold the tables.
+        template={**template, "STAGED": target == "cuda"},
     )
     return tuple(outputs)
 

@@ -6,10 +6,12 @@ from math import prod
 from typing import overload
 
 import mlx.core as mx
+import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.common.entry import entry_point
-from mlxbridge.signal.coefficients import Values, float64_stream, library, padded, unrounded, vector
+from mlxbridge.signal.coefficients import Values, known, library, padded, unrounded, vector
+from mlxbridge.signal.iir.chunking import check_chunking
 from mlxbridge.signal.iir.recursion import recur, recur_from
 from mlxbridge.signal.iir.transfer import Transfer, biquads
 from mlxbridge.signal.rows import check_axis, signal_rows
@@ -43,19 +45,24 @@ def sosfilt(sos: ArrayLike, x: ArrayLike, axis: int = -1, zi: ArrayLike | None =
     >>> signal.sosfilt([[1, 0, 0, 1, -0.5, 0]], [1, 0, 0]).tolist()
     [1.0, 0.5, 0.25]
     """
-    factors, x = biquads(sos), as_float(x, "x", allow_complex=True)
+    factors = biquads(sos)
+    x = as_float(x, "x", allow_complex=True)
     rows, restore = signal_rows(x, axis)
     if rows.shape[1] == 0:
         raise ValueError("x must not be empty along the axis that is filtered")
     if zi is None:
         return restore(recur(factors, rows))
-    axis, count, state = check_axis(axis, x.ndim), len(factors), unrounded(zi, "zi")
+    axis = check_axis(axis, x.ndim)
+    count = len(factors)
+    state = unrounded(zi, "zi")
     expected = (count, *x.shape[:axis], 2, *x.shape[axis + 1 :])
     if state.shape != expected:
         raise ValueError(
             f"Invalid zi shape. With axis={axis}, an input with shape {x.shape}, and an sos array with "
             f"{count} sections, zi must have shape {expected}, got {state.shape}."
         )
+    if (values := known(factors)) is not None:
+        check_chunking(values, state)
     y, zf = _run_with_state(factors, rows, state, (0, axis + 1))
     return restore(y), zf
 
@@ -89,21 +96,25 @@ def lfilter(
     >>> y.tolist(), zf.tolist()
     ([1.0, 0.5, 0.25], [0.125])
     """
-    transfer, x = Transfer(b, a), as_float(x, "x", allow_complex=True)
+    transfer = Transfer(b, a)
+    x = as_float(x, "x", allow_complex=True)
     rows, restore = signal_rows(x, axis)
     if transfer.is_fir and x.size == 0:
         raise ValueError("x must not be empty when a has one coefficient")
     if zi is None:
         return restore(transfer(rows))
-    axis, state = check_axis(axis, x.ndim), unrounded(zi, "zi")
+    axis = check_axis(axis, x.ndim)
+    state = unrounded(zi, "zi")
     expected = (*x.shape[:axis], transfer.order, *x.shape[axis + 1 :])
     fits = state.ndim == x.ndim and all(
         size in (1, full) for size, full in zip(state.shape, expected, strict=True)
     )
     if not fits or state.shape[axis] != transfer.order:
         raise ValueError(f"Unexpected shape for zi: expected {expected}, found {state.shape}.")
-    with float64_stream(state):
-        state = library(state).broadcast_to(state, expected)
+    if not transfer.is_fir and (denominator := known(transfer.a)) is not None:
+        # Alone, a filter's numerator has no say in what it makes of its state's rounding.
+        check_chunking(np.stack([denominator, denominator])[None], state)
+    state = library(state).broadcast_to(state, expected)
     factors = transfer.factors
     y, zf = _run_with_state(transfer if factors is None else factors, rows, state, (axis,))
     return restore(y), zf
@@ -135,15 +146,11 @@ def _run_with_state(
     """Filter from a state whose `axes` are the filter's own, and give the final state in the same layout."""
     order = [*(i for i in range(zi.ndim) if i not in axes), *axes]
     size = prod(zi.shape[i] for i in axes)
-    with float64_stream(zi):
-        zi = zi.transpose(order)
-        flat = zi.reshape(rows.shape[0], size)
+    zi = zi.transpose(order)
+    flat = zi.reshape(rows.shape[0], size)
     if isinstance(system, Transfer):
         y, zf = system.in_two_steps(rows, as_float(flat, "zi", allow_complex=True))
     else:
         # A first-order filter runs as a biquad.
-        with float64_stream(flat):
-            flat = padded(flat, 0, max(2 - size, 0))
-        y, zf = recur_from(system, rows, flat)
-    with float64_stream(zf):
-        return y, zf[:, :size].reshape(zi.shape).transpose([order.index(i) for i in range(zi.ndim)])
+        y, zf = recur_from(system, rows, padded(flat, 0, max(2 - size, 0)))
+    return y, zf[:, :size].reshape(zi.shape).transpose([order.index(i) for i in range(zi.ndim)])

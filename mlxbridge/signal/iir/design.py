@@ -1,7 +1,7 @@
 """Turns fixed coefficients into stages that are accurate in float32. All of it is float64, and cached."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from mlxbridge.signal.iir.statespace import (
 )
 
 # A cascade that magnifies its rounding by more than this, as wide band-stops do, runs as one dense system.
-_MAX_NOISE_GAIN = 64
+MAX_NOISE_GAIN = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,18 +35,6 @@ class Design:
     factors: np.ndarray
     stages: tuple[Stage, ...]
     basis: Basis | None
-
-    @cached_property
-    def sensitivity(self) -> float:
-        """About how many times larger than an error in SciPy's state its effect on the output is."""
-        from scipy.signal import lfilter
-
-        impulse = np.eye(1, 1 << 14)[0]
-        echoes = (np.abs(lfilter([np.abs(a).sum() / 4], a, impulse)) for a in self.factors[:, 1])
-        # An unstable filter's output grows as fast as its errors do.
-        peaks = [echo.max() for echo in echoes if echo[-1] < 2.5 * echo[: 1 << 13].max()]
-        in_sections = self.factors.shape[2] == 3 and self.factors.dtype.kind == "f"
-        return float(max([*peaks, noise_gain(self.factors) if in_sections else 1]))
 
 
 @lru_cache(maxsize=256)
@@ -77,7 +65,7 @@ def _cascade(biquads: np.ndarray) -> tuple[tuple[Stage, ...], Basis]:
     sections, scales = coupled_sections(balanced), np.repeat(scales, 2)
     enter, leave = coupled_basis(sections)
     basis = Basis(enter * scales, leave / scales)
-    if noise_gain(biquads) > _MAX_NOISE_GAIN:
+    if noise_gain(biquads) > MAX_NOISE_GAIN:
         system, basis = orthonormalised(in_series(sections), basis)
         return (Stage(system),), basis
     starts = range(0, len(sections), MAX_SECTIONS)

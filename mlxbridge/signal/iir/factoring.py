@@ -1,10 +1,13 @@
-"""Splits a transfer function into biquads `[count, 2, 3]`, and weighs their order. All of it is float64."""
+"""Splits a transfer function into biquads `[count, 2, 3]`, and weighs their order."""
 
 from fractions import Fraction
 from functools import reduce
 from itertools import accumulate
 
 import numpy as np
+
+from mlxbridge.signal.coefficients import Values, library
+from mlxbridge.signal.iir.statespace import constant_like, settled
 
 
 def factor(b: np.ndarray, a: np.ndarray) -> np.ndarray | None:
@@ -79,17 +82,27 @@ def hides_a_pole(biquads: np.ndarray) -> bool:
     return False
 
 
-def log_gains(biquads: np.ndarray) -> np.ndarray:
+def log_gains(biquads: Values) -> Values:
     """Each section's log2 gain, `[count, frequencies]`, on a grid that includes every resonance."""
-    a1, a2 = biquads[:, 1, 1:].T
-    resonances = np.angle(np.sqrt(a1 * a1 - 4 * a2 + 0j) - a1)
-    delays = np.exp(-1j * np.append(np.linspace(0, np.pi, 65), resonances) * np.arange(3)[:, None])
-    floor = 1e-14 * np.abs(biquads).max(axis=2, keepdims=True) + 1e-300
-    above, below = np.log2(np.abs(biquads @ delays) + floor).swapaxes(0, 1)
-    return np.where(biquads[:, 0].any(axis=1, keepdims=True), above - below, 0)
+    xp = library(biquads)
+    # A frequency's cosine is side·(1 − gap), so that float32 tells those near ±1 apart.
+    a0, a1, a2 = (biquads[:, 1, k] for k in range(3))
+    radii = xp.sqrt(xp.maximum(a2 / a0, 1e-30))
+    resonances = xp.clip(((1 - abs(a1 / a0) + a2 / a0) - (1 - radii) ** 2) / (2 * radii), 0, 1)
+    grid = np.cos(np.linspace(0, np.pi, 65))
+    gaps = xp.concatenate([constant_like(1 - abs(grid), biquads), resonances])
+    sides = xp.where(xp.concatenate([constant_like(-grid, biquads), a1 / a0]) > 0, -1.0, 1.0)
+
+    first, middle, last = xp.split(biquads, 3, axis=2)
+    peaks = abs(biquads).max(axis=2, keepdims=True)
+    peaks = xp.where(peaks > 0, peaks, 1)
+    real = ((first + sides * middle + last) - gaps * (first + last)) / peaks
+    squares = real**2 + ((first - last) / peaks) ** 2 * gaps * (2 - gaps)
+    sizes = xp.log2(peaks) + xp.log2(squares + 1e-28) / 2
+    return xp.where(biquads[:, 0].any(axis=1, keepdims=True), sizes[:, 0] - sizes[:, 1], 0)
 
 
-def _log_noise_gains(so_far: np.ndarray, total: np.ndarray) -> np.ndarray:
+def _log_noise_gains(so_far: Values, total: Values) -> Values:
     """Rounding after a section scales with the peak gain up to there, times that of the sections left."""
     return so_far.max(axis=1) + (total - so_far).max(axis=1) - total.max()
 
@@ -100,12 +113,24 @@ def noise_gain(biquads: np.ndarray) -> float:
     return float(np.exp2(min(_log_noise_gains(so_far, so_far[-1]).max(), 1000)))
 
 
-def quietest_order(biquads: np.ndarray) -> np.ndarray:
+def quietest_order(biquads: Values) -> Values:
     """The sections, each chosen in turn for the least noise gain."""
-    gains = log_gains(biquads)
-    done, total = np.zeros(gains.shape[1]), gains.sum(axis=0)
-    left, order = list(range(len(biquads))), []
-    while left:
-        order.append(left.pop(np.argmin(_log_noise_gains(done + gains[left], total))))
-        done += gains[order[-1]]
-    return biquads[order]
+    return in_order(biquads, quietest_choices(biquads))
+
+
+def quietest_choices(biquads: Values) -> Values:
+    """That order as a boolean matrix, with a row for each turn."""
+    xp, gains = library(biquads), log_gains(settled(biquads))
+    total = gains.sum(axis=0)
+    done, taken, choices = xp.zeros_like(total), xp.zeros(len(gains)) > 0, []
+    for _ in range(len(gains)):
+        costs = xp.where(taken, xp.inf, _log_noise_gains(done + gains, total))
+        choices.append(xp.arange(len(gains)) == costs.argmin())
+        done = done + (choices[-1][:, None] * gains).sum(axis=0)
+        taken = taken | choices[-1]
+    return xp.stack(choices)
+
+
+def in_order(biquads: Values, choices: Values) -> Values:
+    """Not a gather, through whose gradient MLX cannot push a tangent."""
+    return library(biquads).where(choices[..., None, None], biquads, 0).sum(axis=1)

@@ -7,17 +7,16 @@ from mlxbridge.arrays import as_float
 from mlxbridge.common.sums import long_sum
 from mlxbridge.common.tables import cached
 from mlxbridge.internals.tracers import has_values
-from mlxbridge.msl import CannotLaunch, Target
+from mlxbridge.msl import CannotLaunch, Target, current_backend
 from mlxbridge.op import Arrays, Op, Operands, tracer
 from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, known, library
+from mlxbridge.signal.iir.basis import change_basis, product, with_residue
 from mlxbridge.signal.iir.blocked import blocks_of, run_blocks
 from mlxbridge.signal.iir.cascade import level_gradients
-from mlxbridge.signal.iir.design import Design, design
-from mlxbridge.signal.iir.statespace import Basis, dense_form
-from mlxbridge.signal.rows import matmul
-
-# Past the first sensitivity a float32 state costs accuracy. Past the second it costs the result.
-_SENSITIVE, _HOPELESS = 64, 1 << 14
+from mlxbridge.signal.iir.design import MAX_NOISE_GAIN, Design, design
+from mlxbridge.signal.iir.factoring import in_order, noise_gain, quietest_choices, quietest_order
+from mlxbridge.signal.iir.statespace import LARGEST, Basis, dense_form
+from mlxbridge.signal.iir.varying import run_sections
 
 
 def recur(factors: Values, x: mx.array, levels: mx.array | None = None, reverse: bool = False) -> mx.array:
@@ -37,21 +36,55 @@ def _dispatch(factors: Values, x: mx.array, zi: Values, levels: mx.array | None,
         return (x,) if zi is None else (x, as_float(zi, "zi", allow_complex=True).astype(x.dtype))
     levels = None if levels is None else levels.astype(x.dtype)
     if isinstance(factors, np.ndarray):
-        return _run_fixed(factors, x, zi, levels, reverse, float64_state=tracer.get() is None)
+        return _run_fixed(factors, x, zi, levels, reverse)
     zi = None if zi is None else as_float(zi, "zi", allow_complex=True).astype(x.dtype)
+    if (sections := _as_sections(factors, stateful=zi is not None)) is not None:
+        return _run_sections(sections, x, zi, levels, reverse)
     op = _ADAPTIVE if zi is None and not holds_complex(x) else _ADAPTIVE.with_portable_gradient
     return (op if has_values(factors) else _TRACED)(x, zi, levels, factors, reverse=reverse)
 
 
+def _as_sections(factors: mx.array, stateful: bool) -> mx.array | None:
+    """Real biquads in the order to run them one by one, unless a dense system serves better."""
+    if factors.shape[2] != 3 or holds_complex(factors):
+        return None
+    # Without a kernel, a few matrix products are quicker than a scan, and conversion folds their matrices.
+    if (tracer.get() is not None or current_backend() == "portable") and has_values(factors):
+        return None
+    if len(factors) == 1:
+        return factors
+    values = known(factors)
+    if values is None:
+        return factors if stateful else quietest_order(factors)
+    if not np.isfinite(values).all():
+        return factors
+    choices = np.eye(len(values), dtype=bool) if stateful else quietest_choices(values)
+    return (
+        in_order(factors, mx.array(choices))
+        if noise_gain(in_order(values, choices)) <= MAX_NOISE_GAIN
+        else None
+    )
+
+
+def _run_sections(
+    biquads: mx.array, x: mx.array, zi: mx.array | None, levels: mx.array | None, reverse: bool
+) -> Arrays:
+    rows, count = len(x), len(biquads)
+    sos = mx.broadcast_to(biquads.reshape(count, 6), (rows, 1, count, 6))
+    state = None if zi is None else zi.reshape(rows, count, 2)
+    y, final = run_sections(sos, None, x if levels is None else x - levels[:, :1], state, reverse)
+    return y if levels is None else y + levels[:, 1:], final.flatten(1)
+
+
 def _run_fixed(
-    factors: np.ndarray, x: mx.array, zi: Values, levels: mx.array | None, reverse: bool, float64_state: bool
+    factors: np.ndarray, x: mx.array, zi: Values, levels: mx.array | None, reverse: bool
 ) -> Arrays:
     factors = factors if factors.imag.any() else factors.real
     plan = design(Frozen.of(factors), zi is not None)
     if holds_complex(factors) or not holds_complex(x):
-        return _run_design(plan, x, zi, levels, reverse, float64_state and not holds_complex(x))
+        return _run_design(plan, x, zi, levels, reverse)
     zi, levels = (None if values is None else _parts_as_rows(values) for values in (zi, levels))
-    halves = (mx.split(rows, 2) for rows in _run_design(plan, _parts_as_rows(x), zi, levels, reverse, False))
+    halves = (mx.split(rows, 2) for rows in _run_design(plan, _parts_as_rows(x), zi, levels, reverse))
     return tuple(real + 1j * imaginary for real, imaginary in halves)
 
 
@@ -60,9 +93,7 @@ def _parts_as_rows(values: Values) -> Values:
     return xp.concatenate([values.real, values.imag if holds_complex(values) else xp.zeros_like(values)])
 
 
-def _run_design(
-    plan: Design, x: mx.array, zi: Values, levels: mx.array | None, reverse: bool, float64_state: bool
-) -> Arrays:
+def _run_design(plan: Design, x: mx.array, zi: Values, levels: mx.array | None, reverse: bool) -> Arrays:
     state = None if zi is None else _enter(plan, zi).astype(x.dtype)
     finals, start = [], 0
     for i, stage in enumerate(plan.stages):
@@ -73,48 +104,35 @@ def _run_design(
         x, final = stage(x, None if state is None else state[:, start:end], own, reverse)
         finals.append(final)
         start = end
-    if zi is None:
+    if state is None:
         return (x,)
-    return x, _leave(plan, mx.concatenate(finals, axis=1), float64_state)
+    return x, _leave(plan, mx.concatenate(finals, axis=1), state, zi)
 
 
 @cached
-def _basis(plan: Design, float64: bool) -> Basis:
+def _basis(plan: Design) -> Basis:
     assert plan.basis is not None
-    return Basis(
-        *(
-            mx.array(m, mx.float64) if float64 else as_float(m, "filter", allow_complex=True)
-            for m in plan.basis
+    if np.abs(plan.basis.enter).max() > LARGEST:
+        raise ValueError(
+            "the gain of this filter's first sections is too small for SciPy's state to be held in float32: "
+            "use mlxbridge.streaming, whose state is accurate for any filter"
         )
-    )
+    return Basis(*map(with_residue, plan.basis))
 
 
 def _enter(plan: Design, zi: Values) -> mx.array:
-    """The stages' state. A float64 `zi` is rounded only afterwards."""
+    """The stages' state. A NumPy `zi` is rounded only afterwards."""
     assert plan.basis is not None
     if isinstance(zi, np.ndarray):
         return as_float(zi @ plan.basis.enter, "zi", allow_complex=True)
-    if zi.dtype == mx.float64 and not holds_complex(plan.factors):
-        with mx.stream(mx.cpu):
-            return (zi @ _basis(plan, True).enter).astype(mx.float32)
-    return _change_basis(as_float(zi, "zi", allow_complex=True), _basis(plan, False).enter)
+    return change_basis(zi, _basis(plan).enter)
 
 
-def _leave(plan: Design, state: mx.array, float64_state: bool) -> mx.array:
-    if float64_state and plan.sensitivity > _SENSITIVE:
-        with mx.stream(mx.cpu):
-            return state.astype(mx.float64) @ _basis(plan, True).leave
-    if plan.sensitivity > _HOPELESS:
-        raise ValueError(
-            "this filter's poles are too close together for SciPy's state to be held in float32, as it must "
-            "be for complex signals, MLX coefficients and Core ML; use sosfilt with NumPy coefficients"
-        )
-    return _change_basis(state, _basis(plan, False).leave)
-
-
-def _change_basis(state: mx.array, matrix: mx.array) -> mx.array:
-    # The terms cancel, so they need every bit, which a GPU's matrix units do not give.
-    return (state[:, :, None] * matrix).sum(axis=1) if len(matrix) <= 32 else matmul(state, matrix)
+def _leave(plan: Design, final: mx.array, first: mx.array, zi: Values) -> mx.array:
+    """SciPy's state. Over a short chunk it barely moves, so adding the change rounds it least."""
+    if isinstance(zi, np.ndarray):
+        return change_basis(final, _basis(plan).leave)
+    return zi + change_basis(final - first, _basis(plan).leave)
 
 
 def _adaptive_portable(
@@ -127,8 +145,8 @@ def _adaptive_portable(
         system, basis = dense_form(factors / factors[:, 1:, :1])
         blocks = blocks_of(system, x.shape[1])
         enter, leave = (as_float(matrix, "filter", allow_complex=True) for matrix in basis)
-    y, final = run_blocks(blocks, x, None if zi is None else _change_basis(zi, enter), levels, reverse)
-    return (y,) if zi is None else (y, _change_basis(final, leave))
+    y, final = run_blocks(blocks, x, None if zi is None else product(zi, enter), levels, reverse)
+    return (y,) if zi is None else (y, product(final, leave))
 
 
 def _adaptive_launch(
@@ -140,7 +158,7 @@ def _adaptive_launch(
     *,
     reverse: bool,
 ) -> Arrays:
-    return _run_fixed(_on_host(factors), x, zi, levels, reverse, float64_state=False)
+    return _run_fixed(_on_host(factors), x, zi, levels, reverse)
 
 
 def _on_host(factors: mx.array) -> np.ndarray:
@@ -154,17 +172,18 @@ def _adaptive_backward(
     target: Target, operands: Operands, cotangents: Arrays, outputs: Arrays, *, reverse: bool
 ) -> Operands:
     """From rest, filters commute: a coefficient's gradient is a correlation with another filter's output."""
-    (x, _, levels, factors), (cotangent,), (y,) = operands, cotangents, outputs
+    x, _, levels, factors = operands
+    (cotangent,), (y,) = cotangents, outputs
     assert x is not None and factors is not None
     values = _on_host(factors)
     if levels is not None:
         x, y = x - levels[:, :1], y - levels[:, 1:]
 
     def cotangent_through(filters: np.ndarray) -> mx.array:
-        return _run_fixed(filters, cotangent, None, None, not reverse, float64_state=False)[0]
+        return _run_fixed(filters, cotangent, None, None, not reverse)[0]
 
-    def correlation(cotangent: mx.array, signal: mx.array) -> mx.array:
-        later, earlier = (signal, cotangent) if reverse else (cotangent, signal)
+    def correlation(filtered: mx.array, signal: mx.array) -> mx.array:
+        later, earlier = (signal, filtered) if reverse else (filtered, signal)
         lags = (later[:, k:] * earlier[:, : max(x.shape[1] - k, 0)] for k in range(values.shape[2]))
         return mx.stack([long_sum(products.flatten()) for products in lags])
 
@@ -176,12 +195,8 @@ def _adaptive_backward(
         through_rest = cotangent_through(without_zeros) if len(values) > 1 else through_poles
         dfactors += [correlation(through_rest, x), -correlation(through_poles, y)]
     dx = cotangent_through(values)
-    return (
-        dx,
-        None,
-        None if levels is None else level_gradients(dx, cotangent),
-        mx.stack(dfactors).reshape(values.shape),
-    )
+    dlevels = None if levels is None else level_gradients(dx, cotangent)
+    return dx, None, dlevels, mx.stack(dfactors).reshape(values.shape)
 
 
 # Coefficients without values cannot reach the kernel, so MLX may differentiate the portable form directly.

@@ -31,7 +31,7 @@ class Basis(NamedTuple):
     leave: Values
 
 
-def constant(values: np.ndarray, like: Values) -> Values:
+def constant_like(values: np.ndarray, like: Values) -> Values:
     return mx.array(values.astype(np.float32)).astype(like.dtype) if library(like) is mx else values
 
 
@@ -61,47 +61,88 @@ class Powers:
 def _product(left: Values, right: Values) -> Values:
     """An unstable filter's powers overflow, and infinity would turn silence into NaN."""
     product = left @ right
-    return (
-        product.clip(-LARGEST, LARGEST) if library(product) is np and not holds_complex(product) else product
-    )
+    if library(product) is mx or holds_complex(product):
+        return product
+    return product.clip(-LARGEST, LARGEST)
+
+
+class Sheared(NamedTuple):
+    """Sections in the states (z1, m2 z1 + z2), where z is SciPy's, with the state matrix [[m1, 1], [d, m2]].
+
+    For complex poles m1 = m2, and up to a scaling of the states, which floating point ignores, the matrix is
+    a rotation. For real ones d = 0 and m2 is the slower, so no rounding of the faster mode leaks into it.
+    Either way the matrix's powers are as well-conditioned as can be.
+    """
+
+    side: Values  # the nearer of ±1 to the poles
+    shift1: Values  # m1 − side
+    shift2: Values  # m2 − side
+    d: Values
+    b1: Values
+    b2: Values
+    gain: Values
+
+
+def sheared(*terms: Values) -> Sheared:
+    """Of biquads `[..., 2, 3]`, given whole or as a rounded term and its residue."""
+    xp, first = library(terms[0]), terms[0]
+    side = settled(xp.where((first[..., 1, 1] / first[..., 1, 0]).real > 0, -1.0, 1.0))
+
+    def about_side(row: int) -> list[Values]:
+        """A polynomial's value, slope and curvature. The subtractions that cancel are exact."""
+        each = [[term[..., row, k] for k in range(3)] for term in terms]
+        value = sum((c0 + side * c1) + c2 for c0, c1, c2 in each)
+        slope = sum(2 * side * c0 + c1 for c0, c1, _ in each)
+        return [part / first[..., 1, 0] for part in (value, slope, first[..., row, 0])]
+
+    (b_value, b_slope, gain), (value, slope, _) = about_side(0), about_side(1)
+    # Any basis gives the same filter, so its choice needs no gradient.
+    shift = settled(_nearer_root(settled(value), settled(slope)))
+    d = -(value + shift * (slope + shift))
+    b2 = b_value + shift * (b_slope + shift * gain) + d * gain
+    return Sheared(side, -slope - shift, shift, d, b_slope - slope * gain, b2, gain)
+
+
+def _nearer_root(value: Values, slope: Values) -> Values:
+    """The real root of t² + slope·t + value that is nearer to zero, or else the mean of the two."""
+    xp, mean = library(value), -slope / 2
+    if holds_complex(value):
+        return mean
+    spread = xp.sqrt(xp.maximum(mean * mean - value, 0))
+    farther = mean + xp.where(mean < 0, -spread, spread)
+    return xp.where(spread > 0, value / xp.where(spread > 0, farther, 1), mean)
+
+
+def settled(values: Values) -> Values:
+    return mx.stop_gradient(values) if isinstance(values, mx.array) else values
 
 
 def coupled_sections(biquads: Values) -> Values:
-    """Monic biquads `[count, 2, 3]` as rows (m, d, b1, b2, c1, c2, gain), with state matrix [[m, 1], [d, m]].
-
-    The poles are m ± √d. Up to a scaling of the states, which floating point ignores, the matrix is a
-    rotation or is symmetric, so its powers are as well-conditioned as can be, wherever the poles lie.
-    """
-    xp = library(biquads)
-    (n0, n1, n2), (a1, a2) = (biquads[:, 0, k] for k in range(3)), (biquads[:, 1, k] for k in (1, 2))
-    m = -a1 / 2
-    # Expanding about the nearer of ±1 makes the subtractions that cancel exact.
-    side = xp.where(m.real < 0, -1.0, 1.0) * (abs(m) > 0.5)
-    shift = m - side
-    d = shift * shift - ((side * side + side * a1) + a2)
-    value, slope = (side * side * n0 + side * n1) + n2, 2 * side * n0 + n1
-    b1, b2 = slope + 2 * shift * n0, value + shift * slope + (shift * shift + d) * n0
-    return xp.stack([m, d, b1, b2, xp.ones_like(m), xp.zeros_like(m), n0], axis=1)
+    """Biquads `[count, 2, 3]` as rows (m1, m2, d, b1, b2, c1, c2, gain), as `Sheared` describes."""
+    xp, form = library(biquads), sheared(biquads)
+    diagonal = form.side + form.shift1, form.side + form.shift2
+    output = xp.ones_like(form.d), xp.zeros_like(form.d)
+    return xp.stack([*diagonal, form.d, form.b1, form.b2, *output, form.gain], axis=1)
 
 
 def coupled_basis(sections: Values) -> Basis:
-    """Each section's states are (z1, m z1 + z2)."""
+    """Each section's states are (z1, m2 z1 + z2)."""
     count = sections.shape[0]
-    first, second = (constant(np.kron(np.eye(count), unit), sections) for unit in np.eye(2))
-    shear, identity = first.T @ (sections[:, :1] * second), constant(np.eye(2 * count), sections)
+    first, second = (constant_like(np.kron(np.eye(count), unit), sections) for unit in np.eye(2))
+    shear, identity = first.T @ (sections[:, 1:2] * second), constant_like(np.eye(2 * count), sections)
     return Basis(identity + shear, identity - shear)
 
 
 def in_series(sections: Values) -> System:
     """Coupled sections as one system."""
     xp, count = library(sections), sections.shape[0]
-    units = constant(np.eye(2 * count + 1), sections)
+    units = constant_like(np.eye(2 * count + 1), sections)
     # Each signal is a row of weights, on the states and then on the input.
     signal, rows = units[-1], []
     for i in range(count):
-        m, d, b1, b2, c1, c2, gain = (sections[i, k] for k in range(7))
+        m1, m2, d, b1, b2, c1, c2, gain = (sections[i, k] for k in range(8))
         s1, s2 = units[2 * i], units[2 * i + 1]
-        rows += [m * s1 + s2 + b1 * signal, d * s1 + m * s2 + b2 * signal]
+        rows += [m1 * s1 + s2 + b1 * signal, d * s1 + m2 * s2 + b2 * signal]
         signal = c1 * s1 + c2 * s2 + gain * signal
     update = xp.stack(rows)
     return System(update[:, :-1], update[:, -1], signal[:-1], signal[-1])
@@ -119,8 +160,8 @@ def dense_form(factors: Values) -> tuple[System, Basis]:
 
 def _direct_form(b: Values, a: Values) -> tuple[System, Basis]:
     order = a.shape[0] - 1
-    identity = constant(np.eye(order), a)
-    companion = constant(np.eye(order, k=1), a) - a[1:, None] * identity[0]
+    identity = constant_like(np.eye(order), a)
+    companion = constant_like(np.eye(order, k=1), a) - a[1:, None] * identity[0]
     return System(companion, b[1:] - a[1:] * b[0], identity[0], b[0]), Basis(identity, identity)
 
 
@@ -130,7 +171,6 @@ def orthonormalised(
     """The same filter in states whose responses are about orthonormal, so that no two of them cancel."""
     a, b, c, d = system
     # Any basis gives the same filter, so this one needs no gradient.
-    settled = mx.stop_gradient if library(a) is mx else np.asarray
     forward, inverse = _triangular_factor(_responses(settled(a), settled(c), strides))
     changed = System(forward @ a @ inverse, forward @ b, c @ inverse, d)
     return changed, Basis(basis.enter @ forward.T, inverse.T @ basis.leave)
@@ -139,11 +179,12 @@ def orthonormalised(
 def _responses(a: Values, c: Values, strides: tuple[int, ...]) -> Values:
     """Each state's response as a column, sampled ever more thinly and weighted to make up for it."""
     # An unstable mode would swamp the others.
-    xp, powers, count = library(a), Powers(a / _growth(a)), max(64, 2 * len(c))
+    powers = Powers(a / _growth(a))
+    xp, count = library(a), max(64, 2 * len(c))
     later = [Powers(powers[stride]).orbit(c, count)[2:] * stride**0.5 for stride in strides]
     rows = xp.concatenate([powers.orbit(c, count), *later])
     # A state that a zero hides has no response of its own.
-    return xp.concatenate([rows, constant(np.eye(len(c)), a) * (1e-9 * abs(rows).max(axis=0) + 1e-18)])
+    return xp.concatenate([rows, constant_like(np.eye(len(c)), a) * (1e-9 * abs(rows).max(axis=0) + 1e-18)])
 
 
 def _growth(matrix: Values) -> Values:
@@ -151,15 +192,17 @@ def _growth(matrix: Values) -> Values:
     xp, logarithm = library(matrix), 0
     for k in range(21):
         size = abs(matrix).max() + 1e-30
-        matrix, logarithm = (matrix / size) @ (matrix / size), logarithm + xp.log(size) / 2**k
+        matrix = (matrix / size) @ (matrix / size)
+        logarithm = logarithm + xp.log(size) / 2**k
     return xp.exp(xp.maximum(logarithm, 0))
 
 
 def _triangular_factor(columns: Values) -> tuple[Values, Values]:
     """R of a QR factorisation, and its inverse. MLX's own can be neither mapped nor converted."""
     xp, (height, width) = library(columns), columns.shape
-    work = xp.concatenate([columns, constant(np.eye(width), columns)])
-    upper, rows, inverse = constant(np.triu(np.ones((width, width))), columns), [], []
+    work = xp.concatenate([columns, constant_like(np.eye(width), columns)])
+    upper = constant_like(np.triu(np.ones((width, width))), columns)
+    rows, inverse = [], []
     for k in range(width):
         unit = work[:, k] / xp.sqrt((abs(work[:height, k]) ** 2).sum())
         rows.append(upper[k] * (unit[:height].conj() @ work[:height]))

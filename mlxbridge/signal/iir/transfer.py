@@ -17,14 +17,16 @@ _MAX_FACTORED = 64
 
 
 def biquads(sos: ArrayLike) -> Values:
-    """Second-order sections as `[count, 2, 3]`."""
+    """Second-order sections as `[count, 2, 3]`. In an MLX array they need not be monic."""
     rows = unrounded(sos, "sos")
     if rows.ndim > 2:
         raise ValueError("sos array must be 2D")
     if rows.shape[-1:] != (6,) or rows.size == 0:
         raise ValueError("sos array must be shape (n_sections, 6)")
-    if (values := known(rows)) is not None and (values[..., 3] != 1).any():
+    if isinstance(rows, np.ndarray) and (rows[..., 3] != 1).any():
         raise ValueError("sos[:, 3] should be all ones")
+    if (values := known(rows)) is not None and not values[..., 3].all():
+        raise ValueError("sos[:, 3] must not be zero")
     return rows.reshape(-1, 2, 3)
 
 
