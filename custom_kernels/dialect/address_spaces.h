@@ -10,6 +10,7 @@
 #endif
 #define MSL_THREADGROUP __attribute__((address_space(103)))
 #define MSL_THREADGROUP_VARIABLE(name, type) MSL_THREADGROUP type& name = *(MSL_THREADGROUP type*)0
+#define MSL_PRINT(format, ...)
 
 // Keywords in OpenCL, but plain names in MSL.
 #define generic generic_

@@ -10,6 +10,7 @@
 #define MSL_VECTOR_ALIGNMENT(element, vector) (vector)
 #define MSL_FAST_SHUFFLES 1
 #define MSL_LANES 32
+#define MSL_PRINT ::printf
 
 namespace msl::detail {
 

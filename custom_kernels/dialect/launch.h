@@ -58,6 +58,8 @@ struct Services {
   void (*leave)();
   void* (*threadgroup_memory)(int id, unsigned long bytes, const char* name);
   void (*access)(const void* address, unsigned long bytes, Access kind);
+  void* (*declare_unset)(void* address, unsigned long bytes, int number, const char* name, int line);
+  void (*print)(const char* format, ...);
   void (*fail)(const char* message, int line);
 };
 

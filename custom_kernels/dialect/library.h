@@ -1,6 +1,5 @@
 // Metal's standard library and MLX's prelude, written once over the primitives that a target defines.
 // Kernels compile inside `namespace msl`, where these names hide the C library's and CUDA's.
-// No header here may have the name of a system header, which it would replace: this folder is on the path.
 #pragma once
 
 #ifndef MSL_DEVICE
@@ -17,10 +16,12 @@
 #include "type_traits.h"
 #include "vectors.h"
 #include "functions.h"
+#include "matrices.h"
 #include "simd.h"
 #include "atomics.h"
 #include "simdgroup_matrix.h"
 #include "mlx_prelude.h"
+#include "debugging.h"
 
 namespace msl::detail {
 

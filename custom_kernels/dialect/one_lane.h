@@ -9,7 +9,8 @@
 #define SIMD_LOOP MSL_PRAGMA(omp simd)
 #define SIMD_SUM_LOOP(...) MSL_PRAGMA(omp simd reduction(+ : __VA_ARGS__))
 
-#ifndef MSL_THREADGROUP_VARIABLE
+#ifndef MSL_CHECK
+#define MSL_PRINT __builtin_printf
 #define MSL_THREADGROUP_VARIABLE(name, type) alignas(32) type name
 #endif
 

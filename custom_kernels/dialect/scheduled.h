@@ -9,6 +9,8 @@
 #define MSL_UNWATCHED __attribute__((no_sanitize("thread")))
 #define MSL_THREADGROUP_VARIABLE(name, type) \
   type& name = *(type*)::msl::detail::services->threadgroup_memory(__COUNTER__, sizeof(type), #name)
+#define MSL_PRINT ::msl::detail::services->print
+#define MSL_UNSET(name, storage, number) auto& name = ::msl::detail::declare_unset(storage, number, #name, __LINE__)
 #define MSL_BRANCH(...) ::msl::detail::Branch msl_branch_{bool(__VA_ARGS__)}
 #define MSL_SCOPE ::msl::detail::Branch msl_scope_{true}
 #define MSL_LOOP for (::msl::detail::Branch msl_loop_{true}; msl_loop_.taken; msl_loop_.taken = false)
@@ -21,6 +23,13 @@ MSL_INLINE unsigned lane_index() { return services->lane_index(); }
 MSL_INLINE void require(bool holds, const char* otherwise, int line) { if (!holds) services->fail(otherwise, line); }
 MSL_INLINE void barrier(int fences, int line) { services->barrier(fences, line); }
 MSL_INLINE void simd_barrier(int fences, int line) { services->simd_barrier(fences, line); }
+
+// Returns the variable by way of the scheduler, since compilers leave accesses to what they know is local unwatched.
+template <class T>
+MSL_INLINE T& declare_unset(T& variable, int number, const char* name, int line) {
+  if constexpr (!__is_trivially_constructible(T) || __is_empty(T)) return variable;
+  else return *(T*)services->declare_unset((void*)&variable, sizeof(T), number, name, line);
+}
 
 // Spans a branch or loop that holds SIMD functions. Lanes that part ways in it meet again at its end.
 struct Branch {

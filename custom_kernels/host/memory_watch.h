@@ -24,6 +24,12 @@ class MemoryWatch {
     return arguments.data();
   }
 
+  bool has_results_of(const MemoryWatch& other, const Launch& launch) const {
+    for (int i = 0; i < launch.parameters; ++i)
+      if (regions[i].writable && memcmp(regions[i].data, other.regions[i].data, regions[i].bytes)) return false;
+    return true;
+  }
+
   void end_launch(const Launch& launch) const {
     for (int i = 0; i < launch.parameters; ++i)
       if (regions[i].writable && regions[i].bytes) memcpy(launch.buffers[i].data, regions[i].data, regions[i].bytes);
@@ -36,11 +42,7 @@ class MemoryWatch {
       if (strict && region.space == THREADGROUP) memset(region.data, 0xff, region.bytes);
   }
 
-  void begin_thread(const Place* running, const char* its_stack, size_t bytes) {
-    place = running;
-    stack = its_stack;
-    stack_bytes = bytes;
-  }
+  void begin_thread(const Place* running) { place = running; }
 
   void order_group(int fences) { group_order.advance(++clock, fences); }
   void order_simdgroup(unsigned index, int fences) { simd_order[index].advance(++clock, fences); }
@@ -58,7 +60,7 @@ class MemoryWatch {
   }
 
   void check(const char* address, size_t bytes, Access kind) {
-    if (size_t(address - stack) < stack_bytes || !bytes) return;
+    if (!bytes) return;
     settle();
     for (Region& region : regions) {
       const size_t offset = address - region.data;
@@ -185,11 +187,10 @@ class MemoryWatch {
   std::vector<void*> arguments;
   std::vector<std::unique_ptr<char[]>> storage;
   std::vector<size_t> program_pages;
-  size_t threadgroup_bytes = 0, stack_bytes = 0;
+  size_t threadgroup_bytes = 0;
   unsigned long clock = 0, group_began = 0;
   Order group_order{}, simd_order[32]{};
   const Place* place = nullptr;
-  const char* stack = nullptr;
   struct {
     Region* region;
     size_t offset, bytes;

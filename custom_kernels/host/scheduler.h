@@ -26,6 +26,7 @@ namespace msl::detail {
 }
 
 #include "memory_watch.h"
+#include "unset_locals.h"
 
 namespace msl::detail {
 
@@ -36,7 +37,7 @@ struct Fiber {
   enum State { READY, AT_SIMD, AT_BARRIER, DONE };
 
   jmp_buf context;
-  char* stack;
+  char* stack;  // followed by as many bytes of marks, for UnsetLocals
   Place place;
   State state;
   unsigned depth;      // branches entered and not yet left
@@ -45,7 +46,10 @@ struct Fiber {
   int line, fences, bytes;
   const void* value;  // what it offers in an exchange
 
-  ~Fiber() { munmap(stack, STACK_BYTES); }
+  bool owns(const char* address, size_t bytes) const { return address >= stack && address + bytes <= stack + STACK_BYTES; }
+  unsigned char* marks(const char* address) const { return (unsigned char*)address + STACK_BYTES; }
+
+  ~Fiber() { munmap(stack, 2 * STACK_BYTES); }
 };
 
 struct Scheduler {
@@ -56,6 +60,8 @@ struct Scheduler {
   Entries entries;
   Fault* fault;
   MemoryWatch memory;
+  UnsetLocals locals;
+  bool silent;             // while a launch is repeated
   unsigned active;         // the lanes of the exchange just made,
   char values[WIDTH * 32];  // and what they offered
 };
@@ -86,7 +92,7 @@ static void fiber_main() {
 }
 
 static void add_fiber(Scheduler& s) {
-  void* stack = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+  void* stack = mmap(nullptr, 2 * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
   if (stack == MAP_FAILED) fail(0, "no memory for the stacks of a threadgroup");
   mprotect(stack, GUARD_BYTES, PROT_NONE);
   s.current = s.fibers.emplace_back(new Fiber()).get();
@@ -104,7 +110,7 @@ static void add_fiber(Scheduler& s) {
 
 static __attribute__((noinline)) void resume(Scheduler& s, Fiber& fiber) {
   s.current = &fiber;
-  s.memory.begin_thread(&fiber.place, fiber.stack, STACK_BYTES);
+  s.memory.begin_thread(&fiber.place);
   if (!_setjmp(s.context)) _longjmp(fiber.context, 1);
 }
 
@@ -172,26 +178,85 @@ static Scheduler& wait(Fiber::State state, int line, int fences, const void* val
   return s;
 }
 
+// Returns false after a fault, which `s.fault` then describes.
+static __attribute__((noinline)) bool run_groups(Scheduler& s, Launch& launch) {
+  s.memory = {};
+  if (_setjmp(s.aborted)) {
+    s.fibers.clear();
+    return false;
+  }
+  s.arguments = s.entries.strict ? s.memory.begin_launch(launch) : launch.arguments;
+  Place group;
+  group.set_dispatch(launch.grid, launch.size, WIDTH);
+  for (unsigned long long next, last; launch.claim(next, last);) {
+    for (; next < last; ++next) {
+      group.set_group(next);
+      s.entries.group ? s.entries.group(s.arguments, &group) : run_group(s, group);
+    }
+  }
+  return true;
+}
+
+// Whether a launch would not give `results`, if these variables began as something other than zero.
+static bool depends_on(Scheduler& s, Launch launch, UnsetLocals::Set variables, const MemoryWatch& results) {
+  // In every floating type: NaN, and a huge number of each sign, since min and max pass over NaN.
+  for (unsigned char byte : {0xff, 0x7b, 0xfb}) {
+    s.locals.begin_with(variables, byte);
+    launch.next = 0;
+    if (!run_groups(s, launch) || !s.memory.has_results_of(results, launch)) return true;
+  }
+  return false;
+}
+
+static void run_strictly(Scheduler& s, Launch& launch) {
+  s.locals = {};
+  if (!run_groups(s, launch)) return;
+  const MemoryWatch results = std::move(s.memory);
+  const UnsetLocals::Set suspects = s.locals.suspects;
+  s.silent = true;
+  if (suspects.any() && depends_on(s, launch, suspects, results)) {
+    // With the earlier ones, in case it takes two to change the result.
+    UnsetLocals::Set tried;
+    size_t culprit = 0;
+    do {
+      while (!suspects[++culprit]) {}
+    } while (tried.set(culprit) != suspects && !depends_on(s, launch, tried, results));
+    s.fault->line = s.locals.variables[culprit].line;
+    snprintf(s.fault->message, sizeof(Fault::message),
+             "'%s' is uninitialised when it is read, and the result depends on it", s.locals.variables[culprit].name);
+  }
+  results.end_launch(launch);
+}
+
 static void run(Launch* launch, Fault* fault, Entries entries) {
   Scheduler& s = scheduler;
   s.entries = entries;
   s.fault = fault;
-  if (_setjmp(s.aborted)) {
-    s.fibers.clear();
-    s.memory = {};
-    return;
-  }
-  s.arguments = entries.strict ? s.memory.begin_launch(*launch) : launch->arguments;
-  Place group;
-  group.set_dispatch(launch->grid, launch->size, WIDTH);
-  for (unsigned long long next, last; launch->claim(next, last);) {
-    for (; next < last; ++next) {
-      group.set_group(next);
-      entries.group ? entries.group(s.arguments, &group) : run_group(s, group);
-    }
-  }
-  if (entries.strict) s.memory.end_launch(*launch);
+  s.silent = false;
+  entries.strict ? run_strictly(s, *launch) : void(run_groups(s, *launch));
   s.memory = {};
+}
+
+static void access(const void* where, unsigned long bytes, Access kind) {
+  Scheduler& s = scheduler;
+  const char* address = (const char*)where;
+  if (s.current->owns(address, bytes)) s.locals.access(address, s.current->marks(address), bytes, kind);
+  else s.memory.check(address, bytes, kind);
+}
+
+static void* declare_unset(void* where, unsigned long bytes, int number, const char* name, int line) {
+  Scheduler& s = scheduler;
+  char* address = (char*)where;
+  if (s.current->owns(address, bytes)) s.locals.declare(address, s.current->marks(address), bytes, number, {name, line});
+  return where;
+}
+
+static void print(const char* format, ...) {
+  va_list values;
+  va_start(values, format);
+  if (!scheduler.silent) vprintf(format, values);
+  va_end(values);
+  fflush(stdout);
 }
 
 static const Services SERVICES = {
@@ -218,7 +283,9 @@ static const Services SERVICES = {
       wait(Fiber::AT_SIMD, 0, 0, nullptr, 0);
     },
     [](int id, unsigned long bytes, const char* name) { return scheduler.memory.threadgroup_variable(id, bytes, name); },
-    [](const void* address, unsigned long bytes, Access kind) { scheduler.memory.check((const char*)address, bytes, kind); },
+    access,
+    declare_unset,
+    print,
     [](const char* message, int line) { fail(line, "%s", message); },
 };
 

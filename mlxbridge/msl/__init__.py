@@ -4,11 +4,12 @@ from mlxbridge.msl.builtin import Kernel
 from mlxbridge.msl.dropin import MetalKernel, metal_kernel, patch_metal_kernel, tracing_kernels
 from mlxbridge.msl.generated import Definition
 from mlxbridge.msl.node import CORES
-from mlxbridge.msl.target import Target, backend, choose_target, current_backend
+from mlxbridge.msl.target import GPU, Target, backend, choose_target, current_backend
 from mlxbridge.msl.toolchain import CannotLaunch
 
 __all__ = [
     "CORES",
+    "GPU",
     "CannotLaunch",
     "Definition",
     "Kernel",

@@ -111,7 +111,9 @@ class Kernel:
             )
         template = (*constants, ("THREADS", threads), ("LANES", min(threads, SIMD_WIDTH)))
         if target == "metal":
-            return partial(_launch_on_metal, self.definition.native(), list(template), list(dtypes))
+            return partial(
+                _launch_on_metal, self.definition.without_printf().native(), list(template), list(dtypes)
+            )
         generated = generate(self.definition, [kind_of(x) for x in arrays], dtypes, template)
         if target == "cuda":
             return CudaBuild(generated, dtypes, converged=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, cast
 
 import mlx.core as mx
@@ -40,6 +40,12 @@ class Definition:
 
     def native(self) -> Launcher:
         return cast(Launcher, native_metal_kernel(**vars(self)))
+
+    def without_printf(self) -> "Definition":
+        """For Metal, which has none."""
+        if not re.search(r"\bprintf\s*\(", self.header + self.source):
+            return self
+        return replace(self, header=f"#define printf(...) ((void)0)\n{self.header}")
 
 
 @dataclass(frozen=True)

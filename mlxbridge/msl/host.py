@@ -65,7 +65,7 @@ def one_lane_build(generated: Generated, output_dtypes: Sequence[mx.Dtype]) -> B
 
 def scheduled_build(generated: Generated, output_dtypes: Sequence[mx.Dtype]) -> Build:
     """For any kernel: Metal's threadgroups and SIMD groups, as fibers if its threads cooperate."""
-    source = _scheduled_source(generated, always_fibers=False)
+    source = _scheduled_source(generated, strict=False)
     library = _scheduled(partial(toolchain.build_kernel, source, (*_OPTIMISED, _DIVISION_CHECK), generated))
     return load_build(library, Mode.CHECKED, generated, output_dtypes)
 
@@ -76,7 +76,7 @@ def emulator_build(generated: Generated, output_dtypes: Sequence[mx.Dtype]) -> B
         warnings.warn("clang was not found, so the emulator does not check address spaces", stacklevel=1)
     code = with_entry(generated, translate(generated, address_spaces=True).code)
     checked = f'#include "address_spaces.h"\n{code}'
-    source = _scheduled_source(generated, always_fibers=True)
+    source = _scheduled_source(generated, strict=True)
     library = _scheduled(partial(toolchain.build_kernel, source, _INSTRUMENTED, generated, checked))
     add_node = load_build(library, Mode.STRICT, generated, output_dtypes)
 
@@ -94,9 +94,9 @@ def emulator_build(generated: Generated, output_dtypes: Sequence[mx.Dtype]) -> B
     return launch
 
 
-def _scheduled_source(generated: Generated, *, always_fibers: bool) -> str:
-    translation = translate(generated, fibers=True)
-    entry = _FIBER_ENTRY if always_fibers or translation.cooperative else _GROUP_ENTRY
+def _scheduled_source(generated: Generated, *, strict: bool) -> str:
+    translation = translate(generated, fibers=True, unset_locals=strict)
+    entry = _FIBER_ENTRY if strict or translation.cooperative else _GROUP_ENTRY
     return f'#include "scheduled.h"\n{with_entry(generated, translation.code)}{entry}'
 
 

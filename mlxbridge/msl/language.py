@@ -16,6 +16,7 @@ def check_language(tokens: Tokens, generated: Generated) -> None:
     *others, kernel = tokens.bodies()
     in_helper = {i for body in others if not body.is_macro for i in range(body.start, body.stop)}
     in_code = {i for body in (*others, kernel) for i in range(body.start, body.stop)}
+    in_code |= tokens.in_angle_brackets()
     for i, token in enumerate(tokens.items):
         word, following = token.word, tokens.word(i + 1)
         problem = None

@@ -146,6 +146,10 @@ class Tokens:
         end = self.end_of_specifiers(i)
         return end > i + 1 and self.word(end) in ("=", ";", ",", "[", "{") and self.enclosing(i) != "("
 
+    def in_angle_brackets(self) -> set[int]:
+        """The positions among a template's parameters or arguments."""
+        return {at for i in self.find(("<",)) for at in range(i, self.past(i))}
+
     def template_structs(self) -> list[tuple[int, int]]:
         """Where each `template <...> struct ...;` starts and stops."""
         starts = [i for i in self.find(("template",)) if self.word(self.past(i + 1)) in ("struct", "class")]

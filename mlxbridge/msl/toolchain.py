@@ -42,9 +42,17 @@ _KERNEL = (
     "-fno-trapping-math",
 )
 # Named, so that no sanitizer's runtime comes along. The C++ library would also double the time to link.
-_KERNEL_LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", *(() if sys.platform == "darwin" else ("-lgcc",)))
+_KERNEL_LIBRARIES = (
+    "-nodefaultlibs",
+    *(["-lSystem"] if sys.platform == "darwin" else ["-lm", "-lc", "-lgcc"]),
+)
 _AS_OPENCL = ("-cl-std=clc++", "-cl-no-stdinc", "-target", "x86_64-unknown-linux", "-x", "cl")
 NATIVE = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+HOW_TO_GET_A_COMPILER = (
+    "run `xcode-select --install`"
+    if sys.platform == "darwin"
+    else "install clang or g++, or name one in $CXX"
+)
 
 Library = TypeVar("Library", bound=ctypes.CDLL)
 
@@ -65,8 +73,9 @@ class Compiler:
 
     def errors(self, arguments: Sequence[str | Path], source: str) -> str:
         """What the compiler says if it fails, or else nothing."""
+        # Not -I, with which a header of ours would replace the system's of the same name.
         result = subprocess.run(
-            [*self.command, *self.flags, f"-I{DIALECT}", *arguments],
+            [*self.command, *self.flags, "-iquote", DIALECT, *arguments],
             input=source,
             capture_output=True,
             encoding="utf-8",
@@ -103,11 +112,24 @@ _INTERNAL_NAMES = {
 }
 
 
+# A Mac without the Command Line Tools still has /usr/bin/clang++, which says one of these and fails.
+_APPLES_STUB = re.compile("no developer tools were found|invalid active developer path", re.IGNORECASE)
+
+
+def _lacks_developer_tools(program: Path) -> bool:
+    """Asks without running Apple's stub, which would open a dialogue on the user's screen."""
+    selector = program.with_name("xcode-select")
+    return selector.exists() and subprocess.run([selector, "-p"], capture_output=True).returncode != 0
+
+
 @cache
 def _identify(command: tuple[str, ...]) -> Compiler | None:
-    if not command or shutil.which(command[0]) is None:
+    program = shutil.which(command[0]) if command else None
+    if program is None or _lacks_developer_tools(Path(program)):
         return None
     result = subprocess.run([*command, "-dM", "-E", "-x", "c++", os.devnull], capture_output=True, text=True)
+    if result.returncode and _APPLES_STUB.search(result.stderr):
+        return None
     if result.returncode:
         raise KernelError(f"the compiler `{shlex.join(command)}` does not work: {result.stderr.strip()}")
     macros = dict(re.findall(r"#define (\w+) (.*)", result.stdout))
@@ -173,7 +195,7 @@ def build_kernel(source: str, flags: Sequence[str], kernel: Generated, checked_a
 
 def build_host_library(source: str, flags: Sequence[str], libraries: Sequence[str] = ()) -> Path:
     """The same for what runs kernels, in custom_kernels/host."""
-    return _build(source, (*flags, f"-I{HOST}"), libraries, headers_digest(HOST))
+    return _build(source, (*flags, "-iquote", str(HOST)), libraries, headers_digest(HOST))
 
 
 def _build(
@@ -186,9 +208,7 @@ def _build(
 ) -> Path:
     compiler = host_compiler()
     if compiler is None:
-        raise CannotLaunch(
-            "running a kernel on the CPU needs a C++ compiler: install one, or name it in $CXX"
-        )
+        raise CannotLaunch(f"running a kernel on the CPU needs a C++ compiler: {HOW_TO_GET_A_COMPILER}")
     arguments = [*_SHARED, *flags, "-x", "c++", "-", "-x", "none", *libraries]
 
     def build(library: Path) -> None:

@@ -7,6 +7,7 @@ from mlxbridge.msl.divergence import SIMD_FUNCTION, mark_divergence
 from mlxbridge.msl.generated import Generated
 from mlxbridge.msl.language import check_language
 from mlxbridge.msl.tokens import END_OF_MACRO, Tokens
+from mlxbridge.msl.unset_locals import mark_unset_locals
 
 ADDRESS_SPACES = ("constant", "device", "thread", "threadgroup")
 
@@ -29,11 +30,14 @@ class Translation:
     cooperative: bool  # threads share memory or wait for each other
 
 
-def translate(generated: Generated, *, fibers: bool = False, address_spaces: bool = False) -> Translation:
+def translate(
+    generated: Generated, *, fibers: bool = False, unset_locals: bool = False, address_spaces: bool = False
+) -> Translation:
     """C++ for the kernel, line for line.
 
-    `fibers` adds what the host's scheduler needs in order to follow SIMD lanes. `address_spaces` is for
-    the build that checks them, where they too keep the arms of a conditional from having one type.
+    `fibers` adds what the host's scheduler needs in order to follow SIMD lanes, and `unset_locals` what
+    the emulator needs to find a read of one. `address_spaces` is for the build that checks them, where
+    they too keep the arms of a conditional from having one type.
     """
     tokens = Tokens(_UNROLL.sub("#pragma unroll", _METAL_INCLUDE.sub("", generated.text)))
     check_language(tokens, generated)
@@ -48,6 +52,8 @@ def translate(generated: Generated, *, fibers: bool = False, address_spaces: boo
         map(_SHORT_FLOAT.fullmatch, words | set(re.findall(r"\w+", generated.function)))
     ):
         _rewrite_conditionals(tokens)
+    if unset_locals:
+        mark_unset_locals(tokens)
     if fibers:
         mark_divergence(tokens)
     waits = any(_WAITS_FOR_OTHERS.fullmatch(word) for word in words)
@@ -139,7 +145,7 @@ def _rewrite_swizzles(tokens: Tokens) -> None:
 
 def _rewrite_conditionals(tokens: Tokens) -> None:
     """Give the arms of each `c ? a : b` one type, should one be a half or bfloat. Inner ones go first."""
-    in_template = {at for i in tokens.find(("<",)) for at in range(i, tokens.past(i))}
+    in_template = tokens.in_angle_brackets()
     for i in reversed([i for i in tokens.find(("?",)) if i not in in_template]):
         colon = _past_arm(tokens, i + 1)
         end = _past_arm(tokens, colon + 1)
@@ -147,8 +153,7 @@ def _rewrite_conditionals(tokens: Tokens) -> None:
         if tokens.word(colon) != ":" or end == colon + 1 or is_assigned_to:
             continue
         arms = [tokens.items[i + 1 : colon], tokens.items[colon + 1 : end]]
-
-        texts = [" ".join(t.before + t.text + t.after for t in arm) for arm in arms]
+        texts = ["".join(" " * bool(t.space) + t.before + t.text + t.after for t in arm) for arm in arms]
         # Each link of a chain doubles the text, so a long chain keeps its outer links as they are.
         if any(len(text) > 4000 for text in texts):
             continue

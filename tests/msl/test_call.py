@@ -133,6 +133,19 @@ def test_patch_swaps_it_in_and_back():
     assert kernel(inputs=[], output_shapes=[(1,)], output_dtypes=[mx.int32], **launch)[0].item() == 7
 
 
+def test_a_library_that_asks_for_the_gpu_gets_its_kernels():
+    """mlx-lm also reads a Mac's memory limits once it has found Metal."""
+    from mlx_lm.generate import wired_limit
+
+    gpu = mx.gpu
+    with mlxbridge.patch_metal_kernel(), wired_limit(mx.ones(1)), mx.stream(mx.new_stream(mx.gpu)):
+        assert mx.default_device() == mx.gpu
+        assert scale(mx.abs(mx.ones(3), stream=mx.gpu), stream=mx.gpu).tolist() == [2, 2, 2]
+    with mlxbridge.patch_metal_kernel(cpu_as_gpu=False):
+        assert mx.gpu is gpu
+    assert mx.gpu is gpu
+
+
 def test_a_bare_kernel_has_no_gradient_but_can_be_given_one(target):
     with pytest.raises((KernelError, ValueError), match=r"no derivative|Not implemented"):
         mx.grad(lambda x: scale(x).sum())(mx.ones(3))

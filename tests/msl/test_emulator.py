@@ -176,6 +176,22 @@ def test_what_mlx_generates_wrongly_is_refused():
         ),
         "read past the end": ("out[i] = x[i];", {"x": LARGE}, "out-of-bounds read.*element 8.*'x'"),
         "write through a cast": ("((device float*)x)[0] = i;", {"x": LARGE}, "'x', which is an input"),
+        "uninitialised sum": (
+            "\nfloat other = 1, sum;\nfor (int k = 0; k < 8; ++k) sum += x[k]; out[i] = sum * other;",
+            {"x": LARGE},
+            "source line 2: 'sum' is uninitialised",
+        ),
+        "uninitialised element": (
+            "float harmless; if (i % 32 == 0) harmless = 2;\nhalf2 v[2][2]; v[0][0] = v[0][1] = v[1][0] = 1;"
+            "out[i] = simd_broadcast_first(harmless) + min(v[i % 2][1].y, half(3));",
+            {},
+            "source line 2: 'v' is uninitialised",
+        ),
+        "uninitialised index in a helper": (
+            "out[i] = x[pick(i)];",
+            {"x": LARGE, "header": "\nint pick(uint i) { int k; if (i < 60) k = 1; return k; }\n"},
+            "header line 2: 'k' is uninitialised",
+        ),
         "division by zero": ("\nout[i] = 1 / i;", {}, "source line 2: integer division by zero"),
     }
 )
@@ -198,6 +214,21 @@ def test_at_the_limits_and_after_a_fault_kernels_run():
         out[i] = s[(i ^ 1) * 8];"""
     out = run(source, 1024, grid=1024, group=1024, **{f"x{k}": LARGE for k in range(30)})
     np.testing.assert_array_equal(out, np.arange(1024) ^ 1)
+
+
+def test_an_uninitialised_value_that_does_not_matter_is_no_fault(capfd):
+    source = """
+        struct Counter { int count = 5; float unused; };
+        Counter counter;
+        float first, cosine, sine = sincos(0.0f, cosine);
+        if (i == 0) first = 7;
+        float4 part;
+        part.xy = float2(1, 2);
+        const float4 copy = part;
+        if (i == 0) printf("once\\n");
+        out[i] = simd_broadcast_first(first) + copy.y + cosine + sine + counter.count;"""
+    assert run(source).tolist() == [15] * 32
+    assert capfd.readouterr().out == "once\n"
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])

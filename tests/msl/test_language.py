@@ -1,5 +1,7 @@
 """The MSL that real kernels use, against NumPy, on every target."""
 
+import ctypes
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -109,6 +111,7 @@ def test_short_float_arithmetic(target):
         "(i < 9 ? h : -1e30) + (i > 9 ? 0.0 : b) + (i ? b : 0)": np.where(LANE < 9, np.float64(h), -1e30)
         + b * (LANE <= 9)
         + b * (LANE > 0),
+        "i % 2 ? i >> 1 : i << 1": np.where(LANE % 2, LANE >> 1, LANE << 1),
         "max(h, half(0.5)) + int(h * 8) + (-h < 0)": (np.maximum(h, 0.5) + np.floor(h * 8)) + np.float16(1),
     }
     check(table, prelude=prelude, xs=X)
@@ -198,6 +201,7 @@ def test_atomic_outputs(target):
 def test_helpers_as_headers_really_write_them(target):
     header = """
         #define TWICE(x) (2 * (x))
+        template <const int N = 2> int times(int x) { return N * x; }
         template <typename T> T first(const device T* p) { return p[0]; }
         template <typename T> T first(constant T* p) { return p[0]; }
         namespace tools {
@@ -224,6 +228,46 @@ def test_helpers_as_headers_really_write_them(target):
     table = {
         "TWICE(first(xs)) + first(small)": 2 * X[0] + Y[0],
         "counter.lanes() + simd_sum(100) + tools::Counter::STEP + counter.limit": 16 * (LANE % 2) + 3212,
-        "values[31 - i] + a": 31 - LANE + (LANE < 4),
+        "values[31 - i] + a + times(i)": 31 + LANE + (LANE < 4),
     }
     check(table, prelude=prelude, header=header, xs=X, small=Y[:3])
+
+
+def test_small_matrices(target):
+    prelude = """
+        const device float4* columns = (const device float4*)xs;
+        float4x4 a(columns[0], columns[1], columns[2], columns[3]);
+        float2x3 tall = float2x3(1, 2, 3, 4, 5, xs[i]);
+        float3x2 flat = transpose(tall);
+        float3x3 b = tall * flat + float3x3(2.0);
+        b[2][0] = 1;
+        b *= 0.5;
+        b -= -b / 2;
+        threadgroup half2x2 shared[32];
+        shared[i] = half2x2(float2x2(float2(1, 2), float2(3, i)));"""
+    header = "constant float2x2 TURN = {{0, 1}, {-1, 0}};\n"
+    a = X[:16].reshape(4, 4).T.astype(np.float64)
+    tall = np.array([[[1, 4], [2, 5], [3, x]] for x in X], np.float64)
+    b = tall @ tall.swapaxes(1, 2) + 2 * np.eye(3)
+    b[:, 0, 2] = 1
+    table = {
+        "100 * determinant(a)": 100 * np.linalg.det(a),
+        "determinant(b)": np.linalg.det(0.75 * b),
+        "(a * a)[i % 4][i / 8]": (a @ a)[LANE // 8, LANE % 4],
+        "(tall * float2(1, 10)).z + (float3(1, 10, 100) * tall).y": 3 + 10 * X + 54 + 100 * X,
+        "(2 * TURN * float2(i, 1)).y + determinant(shared[i]) + shared[i][1].x": 3 * LANE - 3,
+        "sizeof(float3x3) + sizeof(half4x2)": 48 + 16,
+    }
+    check(table, 1e-4, prelude=prelude, header=header, xs=X)
+
+
+def test_printf(target, capfd):
+    source = """
+        out[i] = i;
+        if (i == 3)
+            printf("%s %u: %.2f %.1f %.1f %ld\\n", "thread", i, 0.25, half(1.5), bfloat(2), -1l << 40);"""
+    assert run(source).sum().item() == 496
+    mx.synchronize()
+    ctypes.CDLL(None).fflush(None)
+    # Metal has no printf, so there the call is left out.
+    assert capfd.readouterr().out == ("" if target == "metal" else f"thread 3: 0.25 1.5 2.0 {-(2**40)}\n")

@@ -28,3 +28,9 @@ def test_a_users_kernel_reaches_metal_unchanged(monkeypatch):
     body = "out[i] = x[i] * 0.5;"
     source, grid, group = exported_launch(lambda x: run(body, 50, grid=(50, 2, 1), group=(7, 2, 1), x=x))
     assert body in source and (grid, group) == ((50, 2, 1), (7, 2, 1))
+
+
+def test_metal_is_spared_printf(monkeypatch):
+    monkeypatch.setattr(dropin, "choose_target", lambda: "metal")
+    source, *_ = exported_launch(lambda x: run('printf("%f", x[i]);', x=x))
+    assert source.startswith("#define printf(...) ((void)0)\n")
