@@ -1,17 +1,18 @@
 # Each target does its own set-up, in .venv. On Linux, BACKEND=cuda12 or cuda13 uses an NVIDIA GPU.
-PYTHON ?= python3
+# PYTHON=/path/to/python chooses the interpreter; by default a supported one is looked for.
+FIND_PYTHON := PYTHON='$(PYTHON)' sh scripts/find_python.sh
 BACKEND ?= cpu
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: demo test lint check-install bench
+.PHONY: demo test lint check-install check-macos bench FORCE
 
 demo: .venv/.installed-lm
 	$(BIN)/python scripts/benchmarks/bench_kernels.py --quick
 	$(BIN)/mlxbridge convert $(MODEL) --seq-len 128 -o smol.mlpackage
 	$(BIN)/mlxbridge verify smol.mlpackage $(MODEL)
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev .venv/.installed-foreign
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal $(PYTEST_ARGS)
 
 lint: .venv/.installed-dev
@@ -21,14 +22,24 @@ lint: .venv/.installed-dev
 
 # In an environment of its own. INSTALL_ARGS takes --git and --quick.
 check-install:
-	$(PYTHON) scripts/check_install.py $(INSTALL_ARGS)
+	python=$$($(FIND_PYTHON)) && "$$python" scripts/check_install.py $(INSTALL_ARGS)
+
+check-macos: .venv/.installed-dev
+	$(BIN)/pip install --quiet ziglang==0.17.1
+	$(BIN)/python scripts/check_macos_build.py
 
 bench: .venv/.installed-bench
 	for script in scripts/benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+# Made anew if it is unfinished, was moved, or has a Python that is gone or unsupported.
+.venv/pyvenv.cfg: FORCE
+	@{ PYTHON=$(BIN)/python sh scripts/find_python.sh && $(BIN)/pip --version; } >/dev/null 2>&1 || \
+	  { python=$$($(FIND_PYTHON)) && echo "Making .venv with $$python" && "$$python" -m venv --clear .venv; }
 
-.venv/.installed-%: pyproject.toml | $(BIN)/pip
+.venv/.installed-foreign: .ci/without-dependencies.txt .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+.venv/.installed-%: pyproject.toml .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet --editable '.[$(BACKEND),$*]'
 	touch $@

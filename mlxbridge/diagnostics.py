@@ -10,13 +10,16 @@ from typing import Any, Literal, cast
 import mlx.core as mx
 
 from mlxbridge.coreml.runner import probe
-from mlxbridge.msl import Target, backend, metal_kernel, toolchain
+from mlxbridge.msl import GPU, Target, backend, metal_kernel, toolchain
+from mlxbridge.msl.target import memory_bytes
 
 State = Literal["ready", "absent", "broken"]
 
 
 @dataclass(frozen=True)
-class Part:
+class BackEnd:
+    """One line of a `Status`. For a broken back end, `detail` is the reason."""
+
     name: str
     state: State
     detail: str
@@ -29,14 +32,17 @@ class Status:
     versions: dict[str, str]
     device: str
     memory_bytes: int
-    parts: tuple[Part, ...]
+    parts: tuple[BackEnd, ...]
 
     @property
-    def broken(self) -> tuple[Part, ...]:
+    def broken(self) -> tuple[BackEnd, ...]:
         return tuple(part for part in self.parts if part.state == "broken")
 
-    def __getitem__(self, name: str) -> Part:
-        return {part.name: part for part in self.parts}[name]
+    def __getitem__(self, name: str) -> BackEnd:
+        by_name = {part.name: part for part in self.parts}
+        if name not in by_name:
+            raise KeyError(f"{name!r} is none of {', '.join(by_name)}")
+        return by_name[name]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -53,7 +59,19 @@ class Status:
 
 
 def status() -> Status:
-    """Try each back end: it is ready, absent, or broken for a stated reason."""
+    """Find out what this machine can run, by running a small kernel or model on each back end.
+
+    `mlxbridge doctor` prints the same. Neither `patch_metal_kernel` nor `backend` changes the answer.
+
+    Returns:
+        A `Status`, with the versions, the device and its memory. Its parts are "Metal", "CUDA",
+        "C++ compiler", "Emulator", "Core ML" and "Neural Engine": each is "ready", "absent", or "broken"
+        with the reason in its `detail`.
+
+    Example:
+        >>> status()["C++ compiler"].state in ("ready", "absent")
+        True
+    """
     info = mx.device_info()
     checks: dict[str, Callable[[], str | None]] = {
         "Metal": lambda: _gpu("metal"),
@@ -62,8 +80,7 @@ def status() -> Status:
         "Emulator": _emulator,
     }
     parts = [_examine(name, check) for name, check in checks.items()]
-    parts += [Part(name, cast(State, state), detail) for name, (state, detail) in probe().items()]
-    host_memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    parts += [BackEnd(name, cast(State, state), detail) for name, (state, detail) in probe().items()]
     return Status(
         {
             "mlxbridge": metadata.version("mlxbridge"),
@@ -72,21 +89,23 @@ def status() -> Status:
             "on": platform.platform(terse=True),
         },
         str(info.get("device_name") or platform.machine()),
-        int(info.get("total_memory") or info.get("memory_size") or host_memory),
+        memory_bytes(info),
         tuple(parts),
     )
 
 
-def _examine(name: str, check: Callable[[], str | None]) -> Part:
+def _examine(name: str, check: Callable[[], str | None]) -> BackEnd:
     try:
         detail = check()
     except Exception as error:  # whatever went wrong is the finding
-        return Part(name, "broken", str(error).strip() or type(error).__name__)
-    return Part(name, "absent", "") if detail is None else Part(name, "ready", detail)
+        return BackEnd(name, "broken", str(error).strip() or type(error).__name__)
+    if detail is None:
+        return BackEnd(name, "absent", toolchain.HOW_TO_GET_A_COMPILER if check is _compiler else "")
+    return BackEnd(name, "ready", detail)
 
 
 def _gpu(target: Target) -> str | None:
-    if getattr(mx, target).is_available():
+    if target == GPU:
         _run_a_kernel(mx.gpu)
         return str(mx.device_info(mx.Device(mx.gpu))["device_name"])
     if target == "cuda" and any(any(metadata.distributions(name=f"mlx-cuda-{n}")) for n in (12, 13)):

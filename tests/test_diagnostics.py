@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 import mlxbridge
+from mlxbridge.cli import main, speed
 from mlxbridge.msl import toolchain
 
 
@@ -44,3 +45,35 @@ def test_a_broken_compiler_is_loud(script, reason, tmp_path, monkeypatch):
 def test_without_clang_the_missing_check_is_named(monkeypatch):
     monkeypatch.setattr(toolchain, "address_space_checker", lambda: None)
     assert "address spaces are not checked" in mlxbridge.status()["Emulator"].detail
+
+
+def test_the_patch_and_the_backend_change_nothing():
+    before = mlxbridge.status()
+    with mlxbridge.patch_metal_kernel(), mlxbridge.backend("portable"):
+        assert mlxbridge.status() == before
+
+
+@pytest.fixture
+def short_benchmark(monkeypatch):
+    monkeypatch.setattr(speed, "BESIDE_PLAIN_MLX", ["ssm.ssm_step"])
+    monkeypatch.setattr(speed, "BESIDE_MLX_LM", {"one token": 1})
+    monkeypatch.setattr(speed, "_SECONDS", 0.01)
+
+
+def test_the_benchmark_names_rows():
+    assert set(speed.BESIDE_PLAIN_MLX) <= {row.function for row in speed.ROWS}
+
+
+def test_the_benchmark_times_both_sides(short_benchmark, capsys):
+    assert main(["doctor", "--benchmark", "--json"]) == 0
+    timings = json.loads(capsys.readouterr().out)["benchmark"]
+    assert [timing["peer"] for timing in timings] == ["plain MLX", "mlx-lm"]
+    assert all(timing["milliseconds"] > 0 and timing["peer_milliseconds"] > 0 for timing in timings)
+
+
+def test_the_benchmark_times_no_wrong_result_and_no_fallback(short_benchmark, capsys, monkeypatch):
+    monkeypatch.setattr(speed, "_mlx_lm_update", lambda *arrays: (arrays[0], arrays[-1]))
+    assert main(["doctor", "--benchmark"]) == 1
+    assert "not timed: it differs from mlx-lm" in capsys.readouterr().out
+    with mlxbridge.backend("portable"):
+        assert {timing.problem for timing in speed.timings()} == {"no kernel could launch"}
