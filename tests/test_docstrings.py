@@ -23,7 +23,7 @@ PACKAGES = {
 }
 # What an example may use without importing it.
 GIVEN = {"mlxbridge": mlxbridge, "mx": mx, "np": np, "scipy": scipy, **PACKAGES}
-UNFINISHED = {mlxbridge: pytest.mark.xfail, PACKAGES["ssm"]: pytest.mark.xfail}
+UNFINISHED = {mlxbridge: pytest.mark.xfail}
 FUNCTIONS = [
     pytest.param(getattr(package, name), id=f"{package.__name__}.{name}", marks=UNFINISHED.get(package, ()))
     for package in (mlxbridge, *PACKAGES.values())

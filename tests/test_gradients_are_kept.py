@@ -46,7 +46,6 @@ MORE = {
 }
 # The result is constant in these, but for jumps.
 FLAT = {
-    "ssm.ssm_update": ("time_step_limit",),
     "ops.fft_butterfly_stage": ("gate", "rev"),
     "ops.vector_quantize": ("x",),
 }

@@ -21,15 +21,15 @@ const size_t origin = head * n_size * p_size, n_step = MLX_LM ? 1 : p_size, p_st
 constexpr int OVER_N = MLX_LM ? LANES : 1, OVER_P = MLX_LM ? 1 : LANES;
 float ddecay = 0.0f, dstep = 0.0f, dskip = 0.0f;
 for (int p = worker / OVER_N; p < p_size; p += THREADS / OVER_N) {
-  const float pull = dy_row[p], input = x_row[p];
+  const float cotangent = dy_row[p], input = x_row[p];
   float ddrive = 0.0f;
   SIMD_SUM_LOOP(ddrive) for (int n = worker % OVER_N; n < n_size; n += OVER_N) {
-    ddrive += (dlast[origin + n * n_step + p * p_step] + float(c_row[n]) * pull) * float(b_row[n]);
+    ddrive += (dlast[origin + n * n_step + p * p_step] + float(c_row[n]) * cotangent) * float(b_row[n]);
   }
   if (OVER_N > 1) ddrive = simd_sum(ddrive);
   if (worker % OVER_N == 0) {
-    dx[head * p_size + p] = T(rates.step * ddrive + (MLX_LM ? float(d[h]) * pull : 0.0f));
-    dstep += input * ddrive, dskip += input * pull;
+    dx[head * p_size + p] = T(rates.step * ddrive + (MLX_LM ? float(d[h]) * cotangent : 0.0f));
+    dstep += input * ddrive, dskip += input * cotangent;
   }
 }
 for (int n = worker / OVER_P; n < n_size; n += THREADS / OVER_P) {
@@ -37,9 +37,9 @@ for (int n = worker / OVER_P; n < n_size; n += THREADS / OVER_P) {
   float db = 0.0f, dc = 0.0f;
   SIMD_SUM_LOOP(db, dc, ddecay) for (int p = worker % OVER_P; p < p_size; p += OVER_P) {
     const size_t at = origin + n * n_step + p * p_step;
-    const float pull = dy_row[p], input = x_row[p], before = state[at], reaching = dlast[at] + query * pull;
+    const float cotangent = dy_row[p], input = x_row[p], before = state[at], reaching = dlast[at] + query * cotangent;
     dstate[at] = decay * reaching;
-    db += reaching * input, dc += (decay * before + key * input) * pull, ddecay += reaching * before;
+    db += reaching * input, dc += (decay * before + key * input) * cotangent, ddecay += reaching * before;
   }
   if (OVER_P > 1) db = simd_sum(db), dc = simd_sum(dc);
   if (worker % OVER_P == 0) {

@@ -1,5 +1,7 @@
 """The recurrences of `mlxbridge.ssm`, token by token."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 Array = np.ndarray
@@ -92,3 +94,55 @@ def causal_conv1d(
     windows = np.lib.stride_tricks.sliding_window_view(inputs, taps, axis=-2)
     y = (windows * weight.reshape(-1, taps)).sum(-1) + (0 if bias is None else bias)
     return y / (1 + np.exp(-y)) if activation else y, inputs[..., x.shape[-2] :, :]
+
+
+def gated_delta_scan(
+    q: Array,
+    k: Array,
+    v: Array,
+    gamma: Array,
+    beta: Array,
+    state: Array | None = None,
+    mask: Array | None = None,
+) -> tuple[Array, Array]:
+    q, k = (np.repeat(x, v.shape[-2] // x.shape[-2], axis=-2) for x in (q, k))
+    gamma = gamma if gamma.ndim == v.ndim else gamma[..., None]
+
+    def step(state: Array, t: int) -> Array:
+        key = k[..., t, :, None, :]
+        state = state * gamma[..., t, :, None, :]
+        error = v[..., t, :, :] - (state * key).sum(-1)
+        return state + (beta[..., t, :, None] * error)[..., None] * key
+
+    return _read_each_state(step, q, v, state, mask)
+
+
+def rwkv7_scan(
+    r: Array,
+    w: Array,
+    k: Array,
+    v: Array,
+    a: Array,
+    b: Array,
+    state: Array | None = None,
+    mask: Array | None = None,
+) -> tuple[Array, Array]:
+    def step(state: Array, t: int) -> Array:
+        row = np.s_[..., t, :, None, :]
+        column = np.s_[..., t, :, :, None]
+        return state * w[row] + state @ a[column] * b[row] + v[column] * k[row]
+
+    return _read_each_state(step, r, v, state, mask)
+
+
+def _read_each_state(
+    step: Callable[[Array, int], Array], q: Array, v: Array, state: Array | None, mask: Array | None
+) -> tuple[Array, Array]:
+    *batch, length, heads, width = v.shape
+    state = np.zeros((*batch, heads, width, q.shape[-1])) if state is None else state
+    mask = np.ones(length, bool) if mask is None else mask
+    y = np.zeros(v.shape)
+    for t in range(length):
+        state = np.where(mask[..., t, None, None, None], step(state, t), state)
+        y[..., t, :, :] = np.where(mask[..., t, None, None], (state @ q[..., t, :, :, None])[..., 0], 0)
+    return y, state

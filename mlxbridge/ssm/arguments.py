@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlxbridge.arrays import ArrayLike, as_float
 
 Shape = tuple[int, ...]
+Pair = tuple[mx.array, mx.array]
 
 
 def require_axes(name: str, shape: Shape, *axes: str) -> None:
@@ -62,18 +63,18 @@ def step_mask(mask: ArrayLike | None, steps: Shape) -> mx.array | None:
     return mx.broadcast_to(mask.astype(mx.bool_), steps)
 
 
-def masked(mask: mx.array, x: mx.array) -> mx.array:
-    """`x` with zeros at masked steps. Selecting, unlike multiplying, also removes NaN padding."""
-    return mx.where(mask.reshape(*mask.shape, *(1,) * (x.ndim - mask.ndim)), x, 0)
+def masked(mask: mx.array, x: mx.array, filling: float = 0) -> mx.array:
+    """`x` with `filling` at masked steps. Selecting, unlike multiplying, also removes NaN padding."""
+    return mx.where(mask.reshape(*mask.shape, *(1,) * (x.ndim - mask.ndim)), x, filling)
 
 
 def skipped(mask: mx.array, d: mx.array, x: mx.array) -> mx.array:
     """The skip term d·x of the masked steps, whose x the scan does not see."""
-    return (d * masked(~mask, x)).astype(x.dtype)
+    return d * masked(~mask, x)
 
 
 def rates(
-    a_log: mx.array, dt: mx.array, dt_bias: mx.array, *, limits: tuple[float, float]
+    a_log: mx.array, dt: mx.array, dt_bias: mx.array, *, limits: tuple[float | mx.array, float | mx.array]
 ) -> tuple[mx.array, mx.array]:
     """a and the step sizes, in float32, from the parameters that mlx-lm keeps."""
     steps = mx.logaddexp(dt.astype(mx.float32) + dt_bias, 0)

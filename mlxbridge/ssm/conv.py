@@ -1,5 +1,9 @@
 """Mamba's short depthwise convolution, with its rolling state."""
 
+from __future__ import annotations
+
+from typing import Literal
+
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
@@ -26,9 +30,11 @@ def causal_conv1d(
     weight: ArrayLike,
     bias: ArrayLike | None = None,
     state: ArrayLike | None = None,
-    activation: str | None = None,
+    activation: Literal["silu"] | None = None,
 ) -> tuple[mx.array, mx.array]:
     """y[t] = activation(bias + Σₖ weight[k]·x[t − K + 1 + k]), for each channel on its own.
+
+    Unlike the causal-conv1d package's `causal_conv1d_fn`, it has channels last and always returns the state.
 
     Args:
         x: [..., L, D].
@@ -39,6 +45,10 @@ def causal_conv1d(
 
     Returns:
         y, and the last K − 1 inputs as the next state, both in x's dtype.
+
+    >>> y, state = causal_conv1d([[1.0], [2.0], [3.0]], [[10.0, 1.0]])
+    >>> y.flatten().tolist(), state.tolist()
+    ([1.0, 12.0, 23.0], [[3.0]])
     """
     if activation not in (None, "silu"):
         raise ValueError(f'activation must be None or "silu"; got {activation!r}')

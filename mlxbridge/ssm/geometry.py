@@ -8,6 +8,7 @@ from mlxbridge.msl import Target
 # The shape and dtype of a kernel's output.
 Output = tuple[tuple[int, ...], mx.Dtype]
 
+SIMD_WIDTH = 32
 THREADS = 128
 # With fewer groups than this, a large GPU is part idle.
 ENOUGH_GROUPS = 256

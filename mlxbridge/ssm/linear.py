@@ -1,5 +1,7 @@
 """The first-order recurrence h[t] = a[t]·h[t−1] + b[t]."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 
@@ -10,6 +12,8 @@ from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.common.sums import long_sum
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
+from mlxbridge.scans import Along, scan
+from mlxbridge.ssm.arguments import Pair
 from mlxbridge.ssm.geometry import ENOUGH_GROUPS, Output
 
 _KERNEL = Kernel(
@@ -30,10 +34,14 @@ def linear_scan(
     Args:
         a, b: Broadcast against each other, so a constant factor may be a scalar.
         initial: The state before the first step; broadcasts to the shape without `axis`. Default zero.
+        axis: That of time.
         reverse: Run from the last step to the first: h[t] = a[t]·h[t+1] + b[t].
 
     Returns:
         h, in b's dtype, or complex64 if any argument is complex. The state is float32 throughout.
+
+    >>> linear_scan(0.5, [4.0, 0.0, 1.0]).tolist()
+    [4.0, 2.0, 2.0]
     """
     a, b = as_float(a, "a", allow_complex=True), as_float(b, "b", allow_complex=True)
     shape = b.shape if a.shape == b.shape else tuple(mx.broadcast_shapes(a.shape, b.shape))
@@ -76,20 +84,14 @@ def _state_dtype(b: mx.array) -> mx.Dtype:
 
 def scan_in_pairs(a: mx.array, b: mx.array, initial: mx.array) -> mx.array:
     """The recurrence along axis 1, in plain MLX ops: linear work, and depth that grows as log L."""
+
+    def compose(earlier: Pair, later: Pair, _: int) -> Pair:
+        return _bounded(later[0] * earlier[0]), later[0] * earlier[1] + later[1]
+
     first = a[:, :1] * initial[:, None] + b[:, :1]
-    length = b.shape[1]
-    if length == 1:
+    if b.shape[1] == 1:
         return first
-    # Each pair of steps is one step of a scan half as long, which gives the odd states.
-    even, odd = slice(0, length - 1, 2), slice(1, None, 2)
-    odd_states = scan_in_pairs(_bounded(a[:, odd] * a[:, even]), a[:, odd] * b[:, even] + b[:, odd], initial)
-    if length == 2:
-        return mx.concatenate([first, odd_states], axis=1)
-    even_states = mx.concatenate(
-        [first, a[:, 2::2] * odd_states[:, : (length - 1) // 2] + b[:, 2::2]], axis=1
-    )
-    states = mx.stack([even_states[:, : length // 2], odd_states], axis=2).flatten(1, 2)
-    return mx.concatenate([states, even_states[:, -1:]], axis=1) if length % 2 else states
+    return scan(compose, (a, mx.concatenate([first, b[:, 1:]], axis=1)), Along(1), in_pairs_above=1)[1]
 
 
 def _bounded(product: mx.array) -> mx.array:

@@ -1,11 +1,14 @@
-"""The Mamba-2 scan: checks, and the portable form. Its launches are in scan_kernels.py."""
+"""The Mamba-2 scan."""
+
+from __future__ import annotations
 
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.common.matmul import exact_matmul
+from mlxbridge.common.sums import long_sum
+from mlxbridge.msl import Target
 from mlxbridge.op import Arrays, Op
-from mlxbridge.ssm import scan_kernels
 from mlxbridge.ssm.arguments import (
     masked,
     one_batch_axis,
@@ -16,7 +19,9 @@ from mlxbridge.ssm.arguments import (
     skipped,
     step_mask,
 )
+from mlxbridge.ssm.chunked import Kind, Recurrence
 from mlxbridge.ssm.linear import scan_in_pairs
+from mlxbridge.ssm.step import STEP
 
 _CHUNK = 64
 
@@ -32,16 +37,26 @@ def ssm_scan(
 ) -> tuple[mx.array, mx.array]:
     """Mamba-2 over a sequence: s ← exp(a·dt)·s + dt·b[n]·x[p], then y[p] = Σₙ c[n]·s[n, p].
 
+    Unlike mamba-ssm's `mamba_chunk_scan_combined`, it takes the step sizes after their softplus, has no chunk
+    size to choose, and keeps the state as [N, P].
+
     Args:
         x: [..., L, H, P].
-        a: [H].
+        a: [H], each head's rate; negative for a state that decays.
         b, c: [..., L, N], or [..., L, G, N], where head h uses group h // (H/G).
-        dt: [..., L, H].
+        dt: [..., L, H], the step sizes.
         state: [..., H, N, P]; zero by default.
         mask: [..., L]. A step where it is false leaves the state as it was.
 
     Returns:
         y, shaped and typed as x, and the final state in float32.
+
+    With a rate of zero, the state is a running sum:
+
+    >>> one = mx.ones((3, 1))
+    >>> y, state = ssm_scan([[[1.0]], [[2.0]], [[3.0]]], [0.0], one, one, one)
+    >>> y.flatten().tolist()
+    [1.0, 3.0, 6.0]
     """
     x = sequence(x, "x", "L", "H", "P")
     steps, heads = x.shape[:-2], x.shape[-2]
@@ -49,7 +64,10 @@ def ssm_scan(
     b, c = as_float(b, "b"), as_float(c, "c")
     require_groups(b.shape, c.shape, steps, heads)
     state = shaped_or_zeros(state, "state", (*steps[:-1], heads, b.shape[-1], x.shape[-1]))
-    return run_scan(x, a, b, c, dt, None, state, step_mask(mask, steps), swapped=False)
+    if steps[-1] == 1 and len(steps) > 1 and mask is None:
+        y, state = STEP(x, a, b, c, dt, state)
+        return y, state
+    return run_scan(x, a, b, c, dt, None, state, step_mask(mask, steps), keys_first=True, dtype=x.dtype)
 
 
 def run_scan(
@@ -62,20 +80,25 @@ def run_scan(
     state: mx.array,
     mask: mx.array | None,
     *,
-    swapped: bool,
+    keys_first: bool,
+    dtype: mx.Dtype,
 ) -> tuple[mx.array, mx.array]:
-    """The scan of checked arguments, plus d·x. With `swapped`, the state is [..., H, P, N]."""
+    """The scan of checked arguments, plus d·x, in `dtype`.
+
+    The state is [..., H, N, P] with `keys_first`, and otherwise [..., H, P, N].
+    """
     if mask is not None:
         x_kept, b, dt = (masked(mask, v) for v in (x, b, dt))
-        y, state = run_scan(x_kept, a, b, c, dt, d, state, None, swapped=swapped)
-        return (y if d is None else y + skipped(mask, d[:, None], x)), state
+        y, state = run_scan(x_kept, a, b, c, dt, d, state, None, keys_first=keys_first, dtype=dtype)
+        return (y if d is None else y + skipped(mask, d[:, None], x).astype(dtype)), state
     d = mx.zeros_like(a) if d is None else d
     if not x.size or not b.size:
-        return (d[:, None] * x).astype(x.dtype), state
+        return (d[:, None] * x).astype(dtype), state
     if b.ndim < x.ndim:
         b, c = b[..., None, :], c[..., None, :]
-    a, b, c, dt, d = (v.astype(mx.float32) for v in (a, b, c, dt, d))
-    y, last = SCAN(*one_batch_axis(x.shape[:-3], x, b, c, dt, state), a, d, swapped=swapped)
+    y, last = SCAN(
+        *one_batch_axis(x.shape[:-3], x, b, c, dt, state), a, d, keys_first=keys_first, dtype=dtype
+    )
     return y.reshape(x.shape), last.reshape(state.shape)
 
 
@@ -88,9 +111,11 @@ def _portable(
     a: mx.array,
     d: mx.array,
     *,
-    swapped: bool,
+    keys_first: bool,
+    dtype: mx.Dtype,
 ) -> Arrays:
     """Within a chunk the scan is a masked matrix product; a log-depth scan joins the chunks."""
+    b, c, dt, a, d = (v.astype(mx.float32) for v in (b, c, dt, a, d))
     batch, length, heads, width = x.shape
     groups, size = b.shape[2:]
     chunks = ceil_div(length, _CHUNK)
@@ -112,23 +137,44 @@ def _portable(
 
     added = exact_matmul(keys * between[..., -1:, :], inputs).reshape(batch, chunks, heads, -1)
     kept = since_start[..., -1, :].reshape(batch, chunks, heads, 1)
-    first = (state.swapaxes(-1, -2) if swapped else state).reshape(batch, heads, -1)
+    first = (state if keys_first else state.swapaxes(-1, -2)).reshape(batch, heads, -1)
     ends = scan_in_pairs(kept, added, first)
     starts = mx.concatenate([first[:, None], ends[:, :-1]], axis=1) if chunks > 1 else first
 
-    y = exact_matmul(mx.where(times[:, None] >= times, exact_matmul(queries, keys) * between, 0), inputs)
+    # Zero times NaN is NaN, so what is not finite goes round the product, to later tokens only.
+    finite = mx.where(mx.abs(inputs) <= mx.finfo(mx.float32).max, inputs, 0)
+    y = exact_matmul(mx.where(times[:, None] >= times, exact_matmul(queries, keys) * between, 0), finite)
+    y += mx.cumsum(mx.stop_gradient(inputs - finite), axis=-2)
     y += since_start * exact_matmul(queries, starts.reshape(batch * chunks, groups, -1, size, width))
     y = y.transpose(0, 3, 1, 2, 4).reshape(batch, -1, heads, width)[:, :length] + d[:, None] * wide
     last = ends[:, -1].reshape(batch, heads, size, width)
-    return y.astype(x.dtype), last.swapaxes(-1, -2) if swapped else last
+    return y.astype(dtype), last if keys_first else last.swapaxes(-1, -2)
 
 
-SCAN = Op(
-    "ssm_scan",
-    _portable,
-    scan_kernels.forward,
-    scan_kernels.backward,
-    batched=range(5),
-    float32=True,
-    replay=True,
-)
+def _recurrence(target: Target, operands: Arrays, keys_first: bool) -> Recurrence:
+    x, b, c, dt, _, a, d = map(mx.contiguous, operands)
+    return Recurrence(
+        target, Kind.MAMBA2, c, b, x, a, dt, probes=b, feedback_keys=b, skips=d, keys_first=keys_first
+    )
+
+
+def _forward(target: Target, *operands: mx.array, keys_first: bool, dtype: mx.Dtype) -> Arrays:
+    return _recurrence(target, operands, keys_first).by_chunks(operands[4], dtype)
+
+
+def _backward(
+    target: Target,
+    operands: Arrays,
+    cotangents: Arrays,
+    outputs: Arrays,
+    *,
+    keys_first: bool,
+    dtype: mx.Dtype,
+) -> Arrays:
+    *_, dt, state, a, _ = operands
+    d = _recurrence(target, operands, keys_first).gradients(state, *cotangents)
+    da, dd = (long_sum(shares.flatten(0, 1), 0) for shares in (dt * d.gates, d.skips))
+    return d.values, d.keys, d.queries, a * d.gates + d.strengths, d.state, da, dd
+
+
+SCAN = Op("ssm_scan", _portable, _forward, _backward, batched=range(5), float32=True, replay=True)

@@ -1,5 +1,7 @@
 """The Mamba-1 scan, in which every channel and state has its own rate of decay."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -18,7 +20,7 @@ from mlxbridge.ssm.arguments import (
     skipped,
     step_mask,
 )
-from mlxbridge.ssm.geometry import THREADS, Output, channel_blocks, pack_width
+from mlxbridge.ssm.geometry import SIMD_WIDTH, THREADS, Output, channel_blocks, pack_width
 
 _SUMMARY = Kernel(
     "ssm/selective_summary", inputs=("inputs", "dt", "mixers", "initial", "a"), outputs=("kept", "added")
@@ -35,7 +37,6 @@ _GRAD = Kernel(
 # Tokens per chunk: as many as a thread's registers hold. The gradient's b and c fill a SIMD group.
 _STEPS = 32
 _GRAD_STEPS = 16
-_SIMD_WIDTH = 32
 
 
 def selective_scan(
@@ -50,6 +51,9 @@ def selective_scan(
 ) -> tuple[mx.array, mx.array]:
     """Mamba-1 over a sequence: s ← exp(a·dt)·s + dt·b[n]·x, then y = Σₙ c[n]·s[n] + d·x.
 
+    Unlike mamba-ssm's `selective_scan_fn`, it has channels last, takes the step sizes after their softplus,
+    leaves the gate to the caller, and can continue from a state.
+
     Args:
         x, dt: [..., L, D].
         a: [D, N].
@@ -60,6 +64,11 @@ def selective_scan(
 
     Returns:
         y, shaped and typed as x, and the final state in float32.
+
+    >>> one = mx.ones((3, 1))
+    >>> y, state = selective_scan(one, one, [[0.0]], one, one, d=[10.0])
+    >>> y.flatten().tolist()
+    [11.0, 12.0, 13.0]
     """
     x, a = sequence(x, "x", "L", "D"), sequence(a, "a", "D", "N")
     steps, channels, size = x.shape[:-1], x.shape[-1], a.shape[-1]
@@ -70,7 +79,7 @@ def selective_scan(
     mask = step_mask(mask, steps)
     if mask is not None:
         y, state = selective_scan(masked(mask, x), masked(mask, dt), a, masked(mask, b), c, skip, state)
-        return (y if d is None else y + skipped(mask, skip, x)), state
+        return (y if d is None else y + skipped(mask, skip, x).astype(y.dtype)), state
     if not x.size or not size:
         return (skip * x).astype(x.dtype), state
     a, b, c = (v.astype(mx.float32) for v in (a, b, c))
@@ -146,7 +155,7 @@ def _backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arr
     ends = _chunk_ends(target, x, dt, b, state, a, _GRAD_STEPS)
     dends = _chunk_ends(target, dy, dt, c, dlast, a, _GRAD_STEPS, reverse=True)
     parts = [
-        (batch, channel_blocks(target, channels, _SIMD_WIDTH), chunks, size, 2, _GRAD_STEPS),
+        (batch, channel_blocks(target, channels, SIMD_WIDTH), chunks, size, 2, _GRAD_STEPS),
         state.shape,
         (batch * chunks, size, channels),
         (batch * chunks, channels),

@@ -7,7 +7,6 @@ import sys
 from functools import partial
 
 import mlx.core as mx
-import model_workloads
 import numpy as np
 from harness import ON_GPU, checked_error, latency, peak_memory, print_table, throughput
 from libraries import OURS
@@ -17,6 +16,7 @@ from mlx_lm.models import ssm as lm_ssm
 import mlxbridge
 from mlxbridge import ssm
 from mlxbridge.reference import ssm as reference
+from mlxbridge.selftest.rows import ssm as rows
 
 LIMIT = 5e-5
 # mlx-lm's float32 products run as TF32 on CUDA.
@@ -41,7 +41,7 @@ def float64(x):
 
 
 def update_inputs(*sizes):
-    return [OURS.array(x) for x in model_workloads.update_inputs(*sizes)]
+    return [OURS.array(x) for x in rows.update_inputs(*sizes)]
 
 
 def update_error(inputs, outputs):

@@ -1,10 +1,9 @@
 """The peers of `mlxbridge.ssm`."""
 
+from importlib import import_module
 from typing import Any
 
 from workload import ARRAY_LIBRARIES, Peers
-
-from mlxbridge.selftest.rows.ssm import update_inputs as update_inputs
 
 
 def plain_step(xp: Any, x: Any, a: Any, b: Any, c: Any, dt: Any, state: Any) -> tuple[Any, Any]:
@@ -20,6 +19,24 @@ def lm_scan(m: Any, x: Any, a: Any, b: Any, c: Any, dt: Any) -> tuple[Any, Any]:
 def lm_step(m: Any, *arrays: Any) -> tuple[Any, Any]:
     m.ssm._ssm_kernel = m.ssm._ssm_kernel or m.ssm.make_ssm_kernel()
     return m.ssm.ssm_update(*arrays)
+
+
+def lm_delta_kernel(m: Any, *arrays: Any) -> tuple[Any, Any]:
+    lm = import_module("mlx_lm.models.gated_delta")
+    lm._gated_delta_kernel_packed = lm._gated_delta_kernel_packed or lm._make_gated_delta_packed_kernel()
+    lm._gated_delta_kernel_vec = lm._gated_delta_kernel_vec or lm._make_gated_delta_kernel(vectorized=True)
+    return lm.gated_delta_kernel(*arrays)
+
+
+def lm_rwkv7_kernel(m: Any, *arrays: Any) -> tuple[Any, Any]:
+    lm = import_module("mlx_lm.models.rwkv7")
+    lm._wkv7_kernel = lm._wkv7_kernel or lm._make_wkv7_kernel()
+    return lm.wkv7_kernel(*arrays)
+
+
+def lm_rwkv7(m: Any, *arrays: Any) -> tuple[Any, Any]:
+    y, state = import_module("mlx_lm.models.rwkv7").Rwkv7TimeMixing._wkv7(None, *arrays)
+    return y.reshape(arrays[0].shape), state
 
 
 def looped_scan(m: Any, a: Any, b: Any) -> Any:
@@ -38,12 +55,19 @@ def torch_conv(m: Any, x: Any, weight: Any, bias: Any) -> Any:
     return m.nn.silu(m.nn.conv1d(x.mT, weight[:, None], bias, padding=3, groups=x.shape[2])[..., :-3]).mT
 
 
+DELTA_PEERS = Peers(
+    {"mlx-lm, kernel": lm_delta_kernel, "MLX": lambda m, *arrays: m.xp.fast.gated_delta_update(*arrays)}
+)
+
 PEERS = {
     "ssm.ssm_step": Peers(dict.fromkeys(ARRAY_LIBRARIES, lambda m, *arrays: plain_step(m.xp, *arrays))),
     "ssm.ssm_update, one token": Peers(
         {"mlx-lm, kernel": lm_step, "mlx-lm": lambda m, *arrays: m.ssm.ssm_attn(*arrays)}
     ),
     "ssm.ssm_scan": Peers({"mlx-lm": lm_scan}),
+    "ssm.gated_delta_scan, a gate per head": DELTA_PEERS,
+    "ssm.gated_delta_scan, one token, a gate per channel": DELTA_PEERS,
+    "ssm.rwkv7_scan": Peers({"mlx-lm, kernel": lm_rwkv7_kernel, "mlx-lm": lm_rwkv7}),
     "ssm.selective_scan": Peers(
         {
             "mlx-recurrence, kernel": lambda m, x, dt, a, b, c: m.ssm.selective_scan_metal(x, dt, b, c, a),

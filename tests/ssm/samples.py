@@ -36,6 +36,30 @@ def selective_inputs(batch, length, channels, size, seed=0):
     return x, softplus(dt - 2), -0.5 * np.exp(a), b, c, d, state.astype(np.float32)
 
 
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def delta_inputs(batch, length, key_heads, heads, size, width, per_channel=False, seed=0):
+    """q, k, v, gamma, beta, state; beta reaches 2."""
+    keys, by_head = (*batch, length, key_heads, size), (*batch, length, heads)
+    shapes = keys, keys, (*by_head, width), by_head + (size,) * per_channel, by_head
+    q, k, v, gamma, beta, state = normal(*shapes, (*batch, heads, width, size), seed=seed)
+    return q, unit(k), v, sigmoid(gamma + 4), 2 * sigmoid(beta), state.astype(np.float32)
+
+
+def rwkv7_inputs(batch, length, heads, size, width, seed=0):
+    """r, w, k, v, a, b, state."""
+    keys = *batch, length, heads, size
+    shapes = *[keys] * 5, (*keys[:-1], width), (*batch, heads, width, size)
+    r, w, k, erased, rate, v, state = normal(*shapes, seed=seed)
+    return r, sigmoid(w + 4), k, v, -unit(erased), unit(erased) * sigmoid(rate), state.astype(np.float32)
+
+
 def conv_inputs(batch, length, channels, taps, seed=0):
     """x, weight, bias, state."""
     return normal(

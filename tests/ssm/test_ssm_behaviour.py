@@ -1,5 +1,7 @@
 """Faults that users have met elsewhere, splits, transforms, limits and bad arguments."""
 
+import itertools
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -131,6 +133,45 @@ def test_gradient_of_a_fast_decay_is_not_lost_in_rounding(path):
         )
 
 
+@everywhere
+@pytest.mark.parametrize("rate", [1e4, 1e5])
+def test_gradient_in_the_logarithm_of_a_large_rate(path, rate):
+    """A fifth of the steps forget everything, and the others keep about a third."""
+    x, _, b, c, dt, state = samples.scan_inputs((2,), 263, 4, 5, 2, 7)
+    random = np.random.default_rng(0)
+    dt = np.where(random.random(dt.shape) < 0.2, random.uniform(1, 20, dt.shape), (1 + dt) / rate)
+    x, a_log, *rest = to_mlx((x, np.full(4, np.log(rate)), b, c, dt, state))
+
+    def loss(scan, exp, x, a_log, *rest):
+        return (scan(x, -exp(a_log), *rest)[0] * x).sum()
+
+    def oracle(change):
+        return loss(reference.ssm_scan, np.exp, wide(x), wide(a_log) + change, *map(wide, rest))
+
+    with on_path(path):
+        slopes = mx.grad(lambda a_log: loss(ssm.ssm_scan, mx.exp, x, a_log, *rest))(a_log)
+        assert_close(slopes, [(oracle(e) - oracle(-e)) / 2e-4 for e in 1e-4 * np.eye(4)], 1e-4)
+
+
+@everywhere
+def test_a_very_slow_decay_gathers_no_rounding(path):
+    rates = -np.geomspace(1e-6, 1e-4, 4, dtype=np.float32)
+    x, b, dt = mx.zeros((2, 100_000, 4, 5)), mx.zeros((2, 100_000, 2, 7)), mx.ones((2, 100_000, 4))
+    with on_path(path):
+        _, state = ssm.ssm_scan(x, rates, b, b, dt, mx.ones((2, 4, 7, 5)))
+        assert_close(state[0, :, 0, 0], np.exp(1e5 * np.float64(rates)), 5e-5 if path == "portable" else 1e-5)
+
+
+def test_limits_that_are_arrays_keep_their_gradient():
+    inputs = to_mlx(samples.update_inputs(2, 9, 4, 5, 2, 7))
+
+    def oracle(low):
+        return reference.ssm_update(*map(wide, inputs), (low, 1.0))[0].sum()
+
+    slope = mx.grad(lambda low: ssm.ssm_update(*inputs, (low, 1.0))[0].sum())(mx.array(0.125))
+    assert slope.item() == pytest.approx((oracle(0.125 + 1e-6) - oracle(0.125 - 1e-6)) / 2e-6, rel=1e-4)
+
+
 @pytest.mark.parametrize("path", [*NATIVE, "emulator"])
 @pytest.mark.parametrize(("shape", "reverse"), [(20_011, True), ((8300, 8), False)])
 def test_a_long_linear_scan_and_its_gradient(path, shape, reverse):
@@ -157,6 +198,8 @@ RECURRENCES = {
     "ssm_scan": (lambda n: samples.scan_inputs((2,), n, 4, 5, 2, 7), (0, 2, 3, 4)),
     "ssm_update": (lambda n: samples.update_inputs(2, n, 4, 5, 2, 7), (0, 2, 3, 5)),
     "selective_scan": (lambda n: samples.selective_inputs((2,), n, 37, 5), (0, 1, 3, 4)),
+    "gated_delta_scan": (lambda n: samples.delta_inputs((2,), n, 2, 4, 7, 5), range(5)),
+    "rwkv7_scan": (lambda n: samples.rwkv7_inputs((2,), n, 2, 7, 5), range(6)),
     "causal_conv1d": (lambda n: samples.conv_inputs((2,), n, 19, 4), (0,)),
 }
 each_recurrence = pytest.mark.parametrize("function", RECURRENCES)
@@ -204,6 +247,24 @@ def test_strided_inputs_under_compile_and_vmap(function):
     assert_all_close([v[1] for v in mx.vmap(ours)(*(mx.stack([0 * v, v]) for v in strided))], expected)
 
 
+@pytest.mark.parametrize("path", [*NATIVE, "emulator", "coreml"])
+@pytest.mark.parametrize("function", ["ssm_scan", "gated_delta_scan", "rwkv7_scan"])
+def test_what_is_not_finite_reaches_no_earlier_token(function, path):
+    make, timed = RECURRENCES[function]
+    inputs, ours = make(27 if path == "emulator" else 260), getattr(ssm, function)
+    token = inputs[0].shape[1] - 6
+    expected = getattr(reference, function)(*inputs)[0]
+    if path == "coreml":
+        ours = mlxbridge.convert(ours, *to_mlx(inputs), precision="float32", verify=False)
+    for position, value in itertools.product(timed, [np.nan, np.inf]):
+        spoilt = to_mlx(inputs)
+        spoilt[position][0, token] = value
+        with on_path(path):
+            y = wide(ours(*spoilt)[0])
+        assert_all_close([y[0, :token], y[1]], [expected[0, :token], expected[1]])
+        assert not np.isfinite(y[0, token]).any()
+
+
 @each_recurrence
 def test_the_state_is_zero_by_default(function):
     inputs = RECURRENCES[function][0](9)[:-1]
@@ -228,6 +289,7 @@ def test_convolutions_outside_the_kernels_range(taps):
     ("function", "inputs", "states"),
     [
         ("ssm_scan", lambda: samples.scan_inputs((1,), 1024, 2, 64, 1, 128), 1024 * 2 * 64 * 128),
+        ("gated_delta_scan", lambda: samples.delta_inputs((1,), 1024, 2, 2, 128, 64), 1024 * 2 * 64 * 128),
         ("selective_scan", lambda: samples.selective_inputs((1,), 1024, 64, 128), 1024 * 64 * 128),
     ],
 )
@@ -267,6 +329,16 @@ def test_converted_graphs_do_not_grow_per_token(function):
         ("ssm_scan", {6: np.ones((2, 8))}, r"mask must have shape \(2, 9\)"),
         ("ssm_update", {7: np.ones((2, 4, 7, 5))}, r"state must have shape \(2, 4, 5, 7\)"),
         ("ssm_update", {8: (0, 1), 9: None, 10: [9]}, r"lengths must have shape \(2,\)"),
+        ("gated_delta_scan", {0: np.ones(3)}, r"q must have shape \[..., L, Hk, Dk\]"),
+        ("gated_delta_scan", {1: np.ones((2, 9, 2, 8))}, r"k must have shape \(2, 9, 2, 7\)"),
+        ("gated_delta_scan", {2: np.ones((2, 8, 4, 5))}, r"v must have shape \(2, 9\) followed by"),
+        ("gated_delta_scan", {2: np.ones((2, 9, 3, 5))}, "2 heads of q and k must divide the 3 heads"),
+        ("gated_delta_scan", {3: np.ones((2, 9, 4, 5))}, r"gamma must have shape \(2, 9, 4\) or"),
+        ("gated_delta_scan", {4: np.ones((2, 9))}, "beta must have shape"),
+        ("gated_delta_scan", {5: np.ones((2, 4, 7, 5))}, r"state must have shape \(2, 4, 5, 7\)"),
+        ("rwkv7_scan", {1: np.ones((2, 9, 2))}, r"w must have shape \(2, 9, 2, 7\)"),
+        ("rwkv7_scan", {3: np.ones((2, 9, 3, 5))}, "v must have shape"),
+        ("rwkv7_scan", {7: np.ones(8)}, "mask must have shape"),
         ("selective_scan", {2: np.ones((5, 37))}, "a must have shape"),
         ("causal_conv1d", {1: np.ones((4, 19))}, r"weight must have shape \(19, K\)"),
         ("causal_conv1d", {4: "relu"}, "activation must be"),

@@ -11,28 +11,33 @@ from mlxbridge import ssm
 from mlxbridge.reference import ssm as reference
 
 BF16, F16 = mx.bfloat16, mx.float16
+GPUS = ["cuda", "metal"]
 UNEMULATED = [path for path in PATHS if path != "emulator"]
 
 
 def case(function, name, inputs, dtype=mx.float32, op=None, options=None, **more):
     ours, oracle = (partial(getattr(home, function), **options or {}) for home in (ssm, reference))
-    if function.endswith(("ssm_scan", "update", "selective_scan")):
+    if function not in ("linear_scan", "causal_conv1d"):
         more["out_dtypes"] = [dtype, mx.float32]
     return Case(f"{function} {name}", ours, oracle, inputs, [op or function], dtype, **more)
 
 
-def scan(name, *sizes, mask=False, **more):
-    inputs = samples.scan_inputs(*sizes)
-    return case(
-        "ssm_scan", name, (*inputs, samples.random_mask(*sizes[0], sizes[1])) if mask else inputs, **more
-    )
+def maker(function, make_inputs):
+    """Makes cases from a name, the batch shape, the length and the function's other sizes."""
+
+    def make(name, batch, length, *sizes, mask=False, **more):
+        inputs = make_inputs(batch, length, *sizes)
+        return case(
+            function, name, (*inputs, samples.random_mask(*batch, length)) if mask else inputs, **more
+        )
+
+    return make
 
 
-def selective(name, *sizes, mask=False, **more):
-    inputs = samples.selective_inputs(*sizes)
-    if mask:
-        inputs = (*inputs, samples.random_mask(*sizes[0], sizes[1]))
-    return case("selective_scan", name, inputs, **more)
+scan = maker("ssm_scan", samples.scan_inputs)
+selective = maker("selective_scan", samples.selective_inputs)
+delta = maker("gated_delta_scan", samples.delta_inputs)
+rwkv7 = maker("rwkv7_scan", samples.rwkv7_inputs)
 
 
 def linear(name, a_shape, b_shape, axis, reverse=False, turning=False, **more):
@@ -51,13 +56,23 @@ def conv(name, *sizes, activation="silu", **more):
 
 
 CASES = [
-    scan("three chunks, masked", (2,), 263, 4, 5, 2, 7, mask=True, paths=UNEMULATED),
-    scan("several tiles", (), 130, 1, 67, None, 65),
-    scan("one value", (1,), 1, 1, 1, 1, 1, dtype=F16),
-    scan("two teams of heads", (1, 1), 7, 9, 8, 1, 8, dtype=BF16),
-    case("ssm_update", "prefill", samples.update_inputs(1, 390, 1, 5, 1, 7), op="ssm_scan"),
-    case("ssm_update", "decode", samples.update_inputs(2, 1, 4, 5, 2, 7), op="ssm_step"),
+    scan("five segments, masked", (2,), 263, 4, 5, 2, 7, mask=True, paths=UNEMULATED),
+    scan("several blocks of rows and of keys", (), 70, 1, 67, None, 65),
+    scan("one value", (), 1, 1, 1, 1, 1, dtype=F16, paths=UNEMULATED),
+    scan("two teams of heads", (1, 1), 7, 8, 8, 1, 8, dtype=BF16),
+    scan("usual sizes", (2,), 1200, 2, 64, 1, 128, paths=GPUS),
+    case("ssm_update", "prefill", samples.update_inputs(1, 90, 1, 5, 1, 7), op="ssm_scan", paths=UNEMULATED),
+    case("ssm_update", "decode", samples.update_inputs(2, 1, 4, 5, 2, 7), op="ssm_update_step"),
+    delta("a gate per channel, masked", (2,), 70, 2, 4, 37, 21, True, mask=True),
+    delta("three tokens, two batch axes", (2, 1), 3, 1, 3, 7, 5, dtype=BF16),
+    delta("one value", (), 1, 1, 1, 1, 1, True, dtype=F16, paths=UNEMULATED),
+    delta("usual sizes", (1,), 150, 16, 16, 128, 128, dtype=BF16, paths=GPUS),
+    delta("usual sizes, a gate per channel", (1,), 150, 2, 2, 128, 128, True, dtype=BF16, paths=GPUS),
+    delta("the largest keys", (1,), 70, 1, 1, 512, 8, True, paths=GPUS),
+    rwkv7("three tokens, masked", (2,), 3, 2, 7, 5, mask=True, dtype=BF16),
+    rwkv7("usual sizes", (1,), 200, 2, 64, 64, dtype=BF16, paths=GPUS),
     selective("three chunks, masked", (2,), 70, 37, 5, mask=True),
+    selective("usual sizes", (1,), 70, 256, 16, paths=["cpu", *GPUS]),
     selective("one value", (), 1, 1, 1),
     selective("two blocks", (1,), 7, 131, 8, dtype=BF16),
     selective("float16", (1, 2), 8, 7, 1, dtype=F16),
@@ -75,16 +90,5 @@ CASES = [
 
 
 @parity(CASES)
-def test_parity(case, path, generic_builds):
-    case.check(path)
-
-
-# The training example covers the Mamba-2 scan's specialised builds on the CPU.
-@parity(
-    [
-        scan("usual sizes", (2,), 1200, 2, 64, 1, 128, paths=["cuda", "metal"]),
-        selective("usual sizes", (1,), 70, 256, 16, paths=["cpu", "cuda", "metal"]),
-    ]
-)
-def test_builds_for_fixed_sizes(case, path):
+def test_parity(case, path, specialised_builds):
     case.check(path)

@@ -9,7 +9,7 @@ from mlxbridge.msl import builtin
 from mlxbridge.op import recording
 from mlxbridge.reference.ssm import ssm_step as oracle
 from mlxbridge.selftest.case import gradient_misses
-from mlxbridge.ssm.step import STEP, ssm_step
+from mlxbridge.ssm.step import UPDATE_STEP, ssm_step
 
 
 def mlx_lm_oracle(x, a_log, b, c, dt, state, d, dt_bias):
@@ -35,10 +35,10 @@ def mlx_lm_case(name, *sizes, dtype=mx.float32):
     arrays = (x, a, b, c, 4 * dt - 2, state.swapaxes(-1, -2), a[::-1], a / 2)
     return Case(
         name,
-        lambda *v: STEP(*v, limits=(0.3, 1.5)),
+        lambda *v: UPDATE_STEP(*v, limits=(0.3, 1.5)),
         mlx_lm_oracle,
         arrays,
-        ["ssm_step"],
+        ["ssm_update_step"],
         dtype,
         (dtype, mx.float32),
     )
@@ -58,7 +58,7 @@ def mlx_lm_case(name, *sizes, dtype=mx.float32):
         mlx_lm_case("mlx-lm's layout, awkward", (3,), 3, 37, 43, 1, dtype=mx.bfloat16),
     ]
 )
-def test_parity(case, path):
+def test_parity(case, path, specialised_builds):
     case.check(path)
 
 

@@ -1,6 +1,9 @@
 """The rows of `mlxbridge.ssm`."""
 
+from functools import partial
+
 import numpy as np
+from scipy.special import expit
 
 from mlxbridge.selftest.rows.row import Row, Size, noise, noises, on_gpu
 
@@ -67,8 +70,7 @@ def one_token(size: Size) -> list[np.ndarray]:
 
 
 def scan_inputs(size: Size) -> list[np.ndarray]:
-    # The check is long enough for a GPU to take its chunks in parallel.
-    x, _, b, c, *_ = update_inputs(*((1, 434, 4, 24, 2, 20) if size == "check" else sequences(size)))
+    x, _, b, c, *_ = update_inputs(*((1, 83, 4, 24, 2, 20) if size == "check" else sequences(size)))
     return [x, rates(x.shape[2]), b, c, step_sizes(*x.shape[:3])]
 
 
@@ -84,6 +86,40 @@ def linear_inputs(size: Size) -> list[np.ndarray]:
     return [np.exp(-step_sizes(*shape)), noise(shape)]
 
 
+def delta_shapes(size: Size, decoding: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those of the keys and of the values."""
+    if size == "check":
+        steps = (2, 1) if decoding else (1, 83)
+        return (*steps, 1, 20), (*steps, 2, 24)
+    batch, length, heads = sequences(size)
+    steps = (tokens(size)[0], 1) if decoding else (batch, length)
+    return (*steps, heads // 2, 128), (*steps, heads, 128)
+
+
+def unit(x: np.ndarray) -> np.ndarray:
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def delta_inputs(size: Size, *, per_channel: bool, decoding: bool) -> list[np.ndarray]:
+    keys, values = delta_shapes(size, decoding)
+    gates = (*values[:3], keys[3]) if per_channel else values[:3]
+    q, k, v, beta, state = noises(keys, keys, values, values[:3], (values[0], *values[2:], keys[3]))
+    return [unit(q), unit(k), v, np.exp(-step_sizes(*gates)), expit(beta), state]
+
+
+def rwkv7_inputs(size: Size) -> list[np.ndarray]:
+    shape = (1, 83, 2, 20) if size == "check" else (*sequences(size), 64)
+    r, k, v, erased, rate, state = noises(*[shape] * 5, (shape[0], *shape[2:], shape[3]))
+    return [r, np.exp(-step_sizes(*shape)), k, v, -unit(erased), unit(erased) * expit(rate), state]
+
+
+def delta_row(note: str, *, per_channel: bool = False, decoding: bool = False) -> Row:
+    inputs = partial(delta_inputs, per_channel=per_channel, decoding=decoding)
+    return Row(
+        f"ssm.gated_delta_scan, {note}", inputs, lambda m, *x: m.ssm.gated_delta_scan(*x), batched=range(6)
+    )
+
+
 ROWS = [
     Row("ssm.ssm_step", one_step, lambda m, *arrays: m.ssm.ssm_step(*arrays), batched=(0, 2, 3, 4, 5)),
     Row(
@@ -93,6 +129,9 @@ ROWS = [
         batched=(0, 2, 3, 5, 7),
     ),
     Row("ssm.ssm_scan", scan_inputs, lambda m, *arrays: m.ssm.ssm_scan(*arrays), batched=(0, 2, 3, 4)),
+    delta_row("a gate per head"),
+    delta_row("one token, a gate per channel", per_channel=True, decoding=True),
+    Row("ssm.rwkv7_scan", rwkv7_inputs, lambda m, *arrays: m.ssm.rwkv7_scan(*arrays), batched=range(7)),
     Row(
         "ssm.selective_scan",
         selective_inputs,

@@ -1,0 +1,157 @@
+#include "ssm/chunk_grad.h"
+// The gradients of readers, writers and gates, from what the two walks saved. A SIMD group takes one chunk and one
+// block of key channels, for each of a team of heads that share their keys. It brings the segment's first state
+// forwards to its chunk, and the last state's cotangent backwards.
+//
+// The vectors' gradients are [batch, length, team, size], summed over the team. `dscalars` [batch, chunk, head,
+// block, 3, token] gets shares of the gradients of a head's one gate, of the strength, and of MAMBA2's d.
+// For MAMBA2 the first is that of the gate's logarithm.
+// Groups: (team * block * chunk of the segment / SIMD groups, segment, batch).
+
+using R = Rule<KIND, PER_CHANNEL, KEY_TILES>;
+using Channels = Pack<WIDTH>;
+using Factor = Left<Packed, is_same_v<Packed, float>>;
+constexpr int BLOCK = WIDTH * LANES / TILE, BLOCKS = KEY_TILES / BLOCK, SIMDS = THREADS / LANES;
+constexpr int STATE_SIZE = KEY_TILES * TILE_SIZE, VALUES_SIZE = R::WRITERS * TILE_SIZE, DVALUES_SIZE = R::READERS * TILE_SIZE;
+constexpr int ROWS_SIZE = CHUNK * Board<WIDTH, LANES>::PITCH, OVERLAPS_SIZE = R::PAIRS * TILE_SIZE;
+constexpr int BOARD_SIZE = ROWS_SIZE > OVERLAPS_SIZE ? ROWS_SIZE : OVERLAPS_SIZE;
+constexpr int STAGE_SIZE = SEGMENT * (VALUES_SIZE + DVALUES_SIZE) + 2 * BLOCK * TILE_SIZE;
+constexpr int STAGES = stages_for(STAGE_SIZE * sizeof(Packed), SIMDS * BOARD_SIZE * 4 + 128);
+threadgroup float memory[SIMDS * BOARD_SIZE];
+
+const uint3 id = threadgroup_position_in_grid;
+const uint worker = thread_index_in_threadgroup;
+const Lane lane(thread_index_in_simdgroup);
+const Board<WIDTH, LANES> board{memory + simdgroup_index_in_threadgroup * BOARD_SIZE, thread_index_in_simdgroup};
+const int length = keys_shape[1], key_heads = HK ? HK : keys_shape[2], size = DK ? DK : keys_shape[3];
+const int heads = H ? H : starts_shape[2], row_tiles = starts_shape[3], chunks = starts_shape[1] * SEGMENT;
+const int teams = TEAMS ? TEAMS : threadgroups_per_grid.x * SIMDS / (BLOCKS * SEGMENT), team_size = heads / teams;
+const int task = id.x * SIMDS + simdgroup_index_in_threadgroup;
+const int own = task % SEGMENT, block = id.x * SIMDS / SEGMENT % BLOCKS, team = id.x * SIMDS / SEGMENT / BLOCKS;
+const int chunk = id.y * SEGMENT + own, first_head = team * team_size, key_head = first_head / (heads / key_heads);
+const int first_tile = block * BLOCK, channel = first_tile * TILE + thread_index_in_simdgroup;
+
+const size_t saved = ((size_t(id.z) * starts_shape[1] + id.y) * heads + first_head) * row_tiles;
+const size_t saved_block = saved * STATE_SIZE + first_tile * TILE_SIZE;
+Stream<Packed, BLOCK * TILE_SIZE, STATE_SIZE, STAGES, 's'> start_stream{starts + saved_block};
+Stream<Packed, BLOCK * TILE_SIZE, STATE_SIZE, STAGES, 'e'> dend_stream{dends + saved_block};
+Stream<Packed, SEGMENT * VALUES_SIZE, SEGMENT * VALUES_SIZE, STAGES, 'v'> value_stream{values + saved * SEGMENT * VALUES_SIZE};
+Stream<Packed, SEGMENT * DVALUES_SIZE, SEGMENT * DVALUES_SIZE, STAGES, 'd'> dread_stream{dreads + saved * SEGMENT * DVALUES_SIZE};
+const int steps = team_size * row_tiles;
+start_streams<THREADS>(steps, worker, start_stream, dend_stream, value_stream, dread_stream);
+
+const Tokens<WIDTH> key_tokens(id.z, chunk, length, key_head, key_heads, channel, size);
+const Tokens<WIDTH> team_tokens(id.z, chunk, length, team, teams, channel, size);
+Channels dquery[CHUNK] = {}, dkey[CHUNK] = {};
+
+for (int head = first_head, step = 0; step < steps; ++head) {
+  const size_t first_record = (size_t(id.z) * heads + head) * chunks + id.y * SEGMENT;
+  const size_t first_shared = PER_CHANNEL ? first_record : (size_t(id.z) * key_heads + key_head) * chunks + id.y * SEGMENT;
+
+  // The segment's other chunks, in the order in which they are passed: earlier ones, then later ones from the last.
+#define OTHER(i) (i < own ? i : SEGMENT - 1 - (i - own))
+  Passage<R, Packed, PER_CHANNEL, BLOCK> passages[SEGMENT - 1];
+  GPU_UNROLL for (int i = 0; i < SEGMENT - 1; ++i) {
+    const auto packed = vectors + (first_shared + OTHER(i)) * R::VECTORS_SIZE + first_tile * TILE_SIZE;
+    const auto mixer = mixers + (first_record + OTHER(i)) * R::MIXERS_SIZE;
+    const auto decays = kept + PER_CHANNEL * ((first_record + OTHER(i)) * R::PADDED_KEY + first_tile * TILE);
+    if (i < own) passages[i].template prepare<false>(packed, mixer, decays, lane);
+    else passages[i].template prepare<true>(packed, mixer, decays, lane);
+  }
+
+  // Products over the value channels: the reads' cotangents with the chunk's first state, the values with its last
+  // state's cotangent, those two states, and the cotangents with the values.
+  Tile from_start[R::READERS][BLOCK] = {}, to_end[R::WRITERS][BLOCK] = {}, through[BLOCK] = {}, overlaps[R::PAIRS] = {};
+  for (const int end = step + row_tiles; step < end; ++step) {
+    advance_streams<THREADS>(step, steps, worker, start_stream, dend_stream, value_stream, dread_stream);
+    const auto value = value_stream.record(step);
+    const auto dread = dread_stream.record(step);
+    Tile state[BLOCK], dstate[BLOCK];
+    UNROLL for (int b = 0; b < BLOCK; ++b) {
+      state[b] = read_tile<true>(start_stream.record(step) + b * TILE_SIZE, lane);
+      dstate[b] = read_tile<true>(dend_stream.record(step) + b * TILE_SIZE, lane);
+    }
+    GPU_UNROLL for (int i = 0; i < SEGMENT - 1; ++i) {
+      if (i < own) passages[i].template apply<R::WRITERS>(state, value + OTHER(i) * VALUES_SIZE, lane);
+      else passages[i].template apply<R::READERS>(dstate, dread + OTHER(i) * DVALUES_SIZE, lane);
+    }
+    UNROLL for (int b = 0; b < BLOCK; ++b) FOR_HELD(r, c) through[b].value[c][r] += state[b].value[c][r] * dstate[b].value[c][r];
+    UNROLL for (int r = 0; r < R::READERS; ++r) {
+      const auto right = right_factor<false>(dread + (own * DVALUES_SIZE + r * TILE_SIZE), lane);
+      UNROLL for (int b = 0; b < BLOCK; ++b) add_product(from_start[r][b], Factor(state[b]), right);
+    }
+    UNROLL for (int w = 0; w < R::WRITERS; ++w) {
+      const auto right = right_factor<false>(value + (own * VALUES_SIZE + w * TILE_SIZE), lane);
+      UNROLL for (int b = 0; b < BLOCK; ++b) add_product(to_end[w][b], Factor(dstate[b]), right);
+      UNROLL for (int r = 0; r < R::READERS; ++r) {
+        const Factor left(read_tile<true>(dread + (own * DVALUES_SIZE + r * TILE_SIZE), lane));
+        add_product(overlaps[R::pair(r, w)], left, right);
+      }
+    }
+  }
+
+  const auto mixer = mixers + (first_record + own) * R::MIXERS_SIZE;
+  float head_gate[CHUNK], strength[CHUNK];
+  read_aligned<CHUNK>(head_gate, mixer + R::GATES);
+  read_aligned<CHUNK>(strength, mixer + R::STRENGTHS);
+  const Tokens<WIDTH> head_tokens(id.z, chunk, length, head, heads, channel, size);
+  ChannelGradient<WIDTH, R::WRITERS> gradient = {};
+  Channels reader[R::READERS][CHUNK];
+  GPU_UNROLL for (int t = 0; t < CHUNK; ++t) {
+    reader[QUERY][t] = key_tokens.read(queries, t);
+    if (KIND == RWKV7) reader[R::READERS - 1][t] = key_tokens.read(probes, t);
+    gradient.gate[t] = PER_CHANNEL ? head_tokens.read(gates, t, 1.0f) : filled<WIDTH>(head_gate[t]);
+    gradient.writer[0][t] = (KIND == RWKV7 ? 1.0f : strength[t]) * key_tokens.read(keys, t);
+    if (KIND == RWKV7) gradient.writer[R::FED_BACK][t] = key_tokens.read(feedback_keys, t);
+  }
+
+  // The next chunk reads the last state whole.
+  Channels overlap[R::WRITERS][CHUNK], start[R::READERS][CHUNK], passing = {};
+  deal<BLOCK>(start[0], through, board, lane);
+  GPU_UNROLL for (int t = 0; t < CHUNK; ++t) passing = passing + start[0][t];
+  UNROLL for (int w = 0; w < R::WRITERS; ++w) deal<BLOCK>(overlap[w], to_end[w], board, lane);
+  gradient.add_read(filled<WIDTH>(1.0f), passing, overlap, CHUNK, CHUNK);
+
+  UNROLL for (int r = 0; r < R::READERS; ++r) deal<BLOCK>(start[r], from_start[r], board, lane);
+  board.wait();
+  UNROLL for (int pair = 0; pair < R::PAIRS; ++pair) {
+    FOR_HELD(r, c) board.memory[pair * TILE_SIZE + lane.row(r) * CHUNK + lane.column(c)] = overlaps[pair].value[c][r];
+  }
+  board.wait();
+  GPU_UNROLL for (int t = 0; t < CHUNK; ++t) {
+    UNROLL for (int r = 0; r < R::READERS; ++r) {
+      UNROLL for (int w = 0; w < R::WRITERS; ++w) {
+        GPU_UNROLL for (int s = 0; s <= t; ++s) overlap[w][s] = filled<WIDTH>(board.memory[R::pair(r, w) * TILE_SIZE + t * CHUNK + s]);
+      }
+      if (KIND == DELTA && r == PROBE) reader[r][t] = R::sign(r) * key_tokens.read(keys, t);
+      const Channels dreader = gradient.add_read(reader[r][t], start[r][t], overlap, R::gates_before(r, t), R::writes_before(r, t));
+      if (r == QUERY) dquery[t] = dquery[t] + dreader;
+      else if (KIND == DELTA) dkey[t] = dkey[t] + R::sign(r) * dreader;
+      else team_tokens.write(dprobes, t, dreader);
+    }
+  }
+
+  const auto dscalar = dscalars + (((size_t(id.z) * chunks + chunk) * heads + head) * BLOCKS + block) * 3 * CHUNK;
+  if (KIND != RWKV7) {
+    for (int t = board.lane; t < CHUNK; t += LANES) {
+      dscalar[2 * CHUNK + t] = KIND == MAMBA2 && block == 0 ? board.memory[t * CHUNK + t] : 0.0f;
+    }
+  }
+  Channels dstrength[CHUNK];
+  GPU_UNROLL for (int t = 0; t < CHUNK; ++t) {
+    dstrength[t] = key_tokens.read(keys, t) * gradient.dwriter[0][t];
+    dkey[t] = dkey[t] + (KIND == RWKV7 ? 1.0f : mixer[R::STRENGTHS + t]) * gradient.dwriter[0][t];
+    if (KIND == MAMBA2) gradient.dgate[t] = gradient.dgate[t] * gradient.gate[t];
+    if (KIND == RWKV7) team_tokens.write(dfeedback_keys, t, gradient.dwriter[R::FED_BACK][t]);
+    if (PER_CHANNEL) head_tokens.write(dgates, t, gradient.dgate[t]);
+  }
+  if (KIND != RWKV7) {
+    write_totals(dscalar, gradient.dgate, board);
+    write_totals(dscalar + CHUNK, dstrength, board);
+  }
+}
+
+GPU_UNROLL for (int t = 0; t < CHUNK; ++t) {
+  team_tokens.write(dqueries, t, dquery[t]);
+  team_tokens.write(dkeys, t, dkey[t]);
+}
