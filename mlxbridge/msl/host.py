@@ -8,6 +8,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlxbridge.errors import KernelError
 from mlxbridge.internals.tracers import has_values
 from mlxbridge.msl import node, toolchain
 from mlxbridge.msl.build import Build, Size3, with_entry
@@ -65,7 +66,7 @@ def one_lane_build(generated: Generated, output_dtypes: Sequence[mx.Dtype]) -> B
 
 def scheduled_build(generated: Generated, output_dtypes: Sequence[mx.Dtype]) -> Build:
     """For any kernel: Metal's threadgroups and SIMD groups, as fibers if its threads cooperate."""
-    source = _scheduled_source(generated, strict=False)
+    source = _scheduled_source(generated)
     library = _scheduled(partial(toolchain.build_kernel, source, (*_OPTIMISED, _DIVISION_CHECK), generated))
     return load_build(library, Mode.CHECKED, generated, output_dtypes)
 
@@ -76,8 +77,19 @@ def emulator_build(generated: Generated, output_dtypes: Sequence[mx.Dtype]) -> B
         warnings.warn("clang was not found, so the emulator does not check address spaces", stacklevel=1)
     code = with_entry(generated, translate(generated, address_spaces=True).code)
     checked = f'#include "address_spaces.h"\n{code}'
-    source = _scheduled_source(generated, strict=True)
-    library = _scheduled(partial(toolchain.build_kernel, source, _INSTRUMENTED, generated, checked))
+
+    def build(*, unset_locals: bool) -> Path:
+        source = _scheduled_source(generated, strict=True, unset_locals=unset_locals)
+        return toolchain.build_kernel(source, _INSTRUMENTED, generated, checked)
+
+    def build_watching_locals() -> Path:
+        try:
+            return build(unset_locals=True)
+        except KernelError:
+            # A watched local is a reference, which C++ does not allow everywhere. A real error recurs.
+            return build(unset_locals=False)
+
+    library = _scheduled(build_watching_locals)
     add_node = load_build(library, Mode.STRICT, generated, output_dtypes)
 
     def launch(
@@ -94,8 +106,8 @@ def emulator_build(generated: Generated, output_dtypes: Sequence[mx.Dtype]) -> B
     return launch
 
 
-def _scheduled_source(generated: Generated, *, strict: bool) -> str:
-    translation = translate(generated, fibers=True, unset_locals=strict)
+def _scheduled_source(generated: Generated, *, strict: bool = False, unset_locals: bool = False) -> str:
+    translation = translate(generated, fibers=True, unset_locals=unset_locals)
     entry = _FIBER_ENTRY if strict or translation.cooperative else _GROUP_ENTRY
     return f'#include "scheduled.h"\n{with_entry(generated, translation.code)}{entry}'
 

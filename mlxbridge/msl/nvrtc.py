@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import mlx.core as mx
+from mlx.core import device_info  # the real one, whatever a library is later told
 
 from mlxbridge.msl import cache as disk
 from mlxbridge.msl import toolchain
@@ -22,7 +23,7 @@ def library() -> ctypes.CDLL:
 
 
 def architecture() -> str:
-    return str(mx.device_info(mx.Device(mx.gpu))["architecture"])
+    return str(device_info(mx.Device(mx.gpu))["architecture"])
 
 
 def compile_cuda(source: str, kernel: Generated) -> bytes:

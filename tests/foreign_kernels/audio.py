@@ -42,12 +42,11 @@ def flash_row(name):
         f"{MOSSFORMER}.flash_attention_kernels",
         lambda m: getattr(m.FlashAttentionImplementations, name)(Q, K, V),
         lambda m: m.FlashAttentionImplementations.standard(Q, K, V),
-        2e-3,  # a GPU may round the factors of the products around the kernel
     )
 
 
 ROWS = [
-    Row("mlx_audio.codec.models.encodec.encodec", lstm, tolerance=2e-3),
+    Row("mlx_audio.codec.models.encodec.encodec", lstm),
     *gated_delta_rows("mlx_audio.lm.models.gated_delta"),
     ssm_row("mlx_audio.lm.models.ssm"),
     Row("mlx_audio.lm.models.ssm", first_scan),

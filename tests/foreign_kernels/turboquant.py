@@ -9,8 +9,7 @@ import mlx.core as mx
 from foreign_kernels.row import Row, attention, integers, normal
 
 MODULE = "mlx_vlm.turboquant"
-# A GPU may round the factors of the rotations around each kernel.
-TOLERANCE = 3e-3
+TOLERANCE = 1e-3  # norms are kept in float16
 
 
 def row(run, plain=None, without=()):
@@ -26,7 +25,7 @@ def row(run, plain=None, without=()):
 
 
 def encoded(m, kind, x, bits=3):
-    """On the CPU, where no rounding of a rotation can change a code."""
+    """On the CPU for both sides, so that they get the same codes."""
     with mx.stream(mx.cpu):
         codec = (
             m._TurboQuantPolarProdCodec(x.shape[-1], 4, 0)

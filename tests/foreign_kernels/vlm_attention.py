@@ -135,7 +135,7 @@ def banded_mask_row(shape_ref):
 
 
 def indexer_row():
-    q, pooled, weights = mx.round(normal(2, 3, 4, 8) * 4), mx.round(normal(2, 70, 8) * 4), normal(2, 4, 3)
+    q, pooled, weights = normal(2, 3, 4, 8), normal(2, 70, 8), normal(2, 4, 3)
     scores = np.einsum("bhld,bnd->blhn", q, pooled).clip(0)
     return row(
         "longcat_flash_sparse.indexer_kernel",

@@ -233,9 +233,9 @@ def sparse_mixture(module):
         layer = module.InklingSparseMoE(
             SimpleNamespace(**sizes, route_scale=2.0, intermediate_size=2048, hidden_size=64)
         )
-        layer.gate_weight = mx.round(normal(5, 64) * 4) / 32
+        layer.gate_weight = normal(5, 64) / 8
         layer.switch_mlp.down_proj = layer.switch_mlp.down_proj.to_quantized(64, 4)
-    return layer(mx.round(normal(1, 2, 64) * 4) / 4)
+    return layer(normal(1, 2, 64))
 
 
 def one_bit_row(count):
@@ -265,7 +265,7 @@ ROWS = [
         "glm_moe_dsa.speculative_verifier", lambda m, w, x: m._quantized_head_logits(w, x), linear, 1, 3
     ),
     *expert_rows(),
-    row("inkling.language", sparse_mixture, None, 3e-3),
+    row("inkling.language", sparse_mixture, None, 1e-4),
     one_bit_row(2),
     one_bit_row(17),
     bit_linear_row("mlx_vlm.models.bitnet.bitlinear"),

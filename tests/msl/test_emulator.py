@@ -231,6 +231,20 @@ def test_an_uninitialised_value_that_does_not_matter_is_no_fault(capfd):
     assert capfd.readouterr().out == "once\n"
 
 
+def test_locals_that_cannot_be_watched_still_work():
+    source = """
+        float a;
+        a = 1;
+        decltype(a) copy = a;
+        copy += 1;
+        switch (i % 2) {
+            case 0: a += 10; float passed_over; passed_over = 0; break;
+            case 1: a += 20;
+        }
+        out[i] = a + copy;"""
+    assert run(source).tolist() == [13, 23] * 16
+
+
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])
 def test_unwritten_values_are_nan(dtype):
     source = "threadgroup T s[2]; if (i == 0) out[i] = 1; if (i == 1) out[i] = s[1];"

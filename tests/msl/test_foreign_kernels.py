@@ -80,7 +80,8 @@ def launched(monkeypatch):
     monkeypatch.setattr(MetalKernel, "__init__", making)
     monkeypatch.setattr(MetalKernel, "__call__", calling)
     mx.disable_compile()  # or a function would keep the kernels of the first path that it met
-    yield places
+    with mx.config.scoped_update(MLX_ENABLE_TF32=0):  # for the products around the kernels
+        yield places
     mx.enable_compile()
 
 
@@ -90,7 +91,7 @@ def arrays_in(tree):
 
 def check(row, path):
     # Some kernels are kept for Apple's later GPUs.
-    recent = mock.patch.object(mx, "device_info", lambda: {"architecture": "applegpu_g16s"})
+    recent = mock.patch.object(mx, "device_info", lambda *_: {"architecture": "applegpu_g16s"})
     with on_path(path), mlxbridge.patch_metal_kernel(), recent, imported(row.module, "on a Mac") as module:
         if row.fault and path == "emulator":
             with pytest.raises(mlxbridge.KernelError, match=row.fault):
