@@ -12,7 +12,7 @@ from mlxbridge.msl.cuda import CudaBuild
 from mlxbridge.msl.generated import Definition, Launcher, Template, TemplateValue, generate, kind_of
 from mlxbridge.msl.host import emulator_build, one_lane_build
 from mlxbridge.msl.target import Target
-from mlxbridge.msl.toolchain import SOURCES, CannotLaunch
+from mlxbridge.msl.toolchain import SOURCES, CannotLaunch, required_compiler
 
 MAX_SPECIALISATIONS = 32
 SIMD_WIDTH = 32
@@ -114,6 +114,8 @@ class Kernel:
             return partial(
                 _launch_on_metal, self.definition.without_printf().native(), list(template), list(dtypes)
             )
+        if target != "cuda":
+            required_compiler()  # before the work of generating, which every call would repeat
         generated = generate(self.definition, [kind_of(x) for x in arrays], dtypes, template)
         if target == "cuda":
             return CudaBuild(generated, dtypes, converged=True)

@@ -3,7 +3,7 @@
 import ctypes
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -14,10 +14,11 @@ from mlxbridge.msl import node, toolchain
 from mlxbridge.msl.build import Build, Size3, with_entry
 from mlxbridge.msl.generated import Generated
 from mlxbridge.msl.node import Mode, load_build
+from mlxbridge.msl.threads import concurrently, once
 from mlxbridge.msl.translate import translate
 
-SCHEDULER_SOURCE = '#include "scheduler.h"\n'
-SCHEDULER_FLAGS = ("-std=c++17", "-O2", "-fno-exceptions", "-Wno-deprecated-declarations")
+_SCHEDULER_SOURCE = '#include "scheduler.h"\n'
+_SCHEDULER_FLAGS = ("-std=c++17", "-O2", "-fno-exceptions", "-Wno-deprecated-declarations")
 
 _OPTIMISED = ("-O3", toolchain.NATIVE, "-ffp-contract=fast", "-fopenmp-simd")
 _DIVISION_CHECK = "-fsanitize=integer-divide-by-zero"
@@ -60,7 +61,7 @@ def one_lane_build(generated: Generated, output_dtypes: Sequence[mx.Dtype]) -> B
     code = with_entry(generated, translate(generated).code, restrict_outputs=True)
     source = f'#include "launch.h"\n#include "one_lane.h"\n{code}{_ONE_LANE_ENTRY}'
     build = partial(toolchain.build_kernel, source, _OPTIMISED, generated)
-    path, _ = toolchain.concurrently(build, node.built_library)
+    path, _ = concurrently(build, node.load_library)
     return load_build(toolchain.load(path, ctypes.CDLL), Mode.UNCHECKED, generated, output_dtypes)
 
 
@@ -113,14 +114,14 @@ def _scheduled_source(generated: Generated, *, strict: bool = False, unset_local
 
 
 def _scheduled(build: Callable[[], Path]) -> ctypes.CDLL:
-    path, *_ = toolchain.concurrently(build, _scheduler_services, node.built_library)
+    path, *_ = concurrently(build, _scheduler_services, node.load_library)
     library = toolchain.load(path, ctypes.CDLL)
     library.msl_connect(_scheduler_services())
     return library
 
 
-@cache
+@once
 def _scheduler_services() -> ctypes.c_void_p:
-    library = toolchain.load(toolchain.build_host_library(SCHEDULER_SOURCE, SCHEDULER_FLAGS), ctypes.CDLL)
+    library = toolchain.load(toolchain.build_host_library(_SCHEDULER_SOURCE, _SCHEDULER_FLAGS), ctypes.CDLL)
     library.msl_services.restype = ctypes.c_void_p
     return ctypes.c_void_p(library.msl_services())

@@ -6,7 +6,6 @@ from array import array
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
-from pathlib import Path
 from typing import NoReturn
 
 import mlx.core as mx
@@ -19,11 +18,12 @@ from mlxbridge.internals.instances import instance_offset
 from mlxbridge.msl import toolchain
 from mlxbridge.msl.build import Size3, buffer_parameters
 from mlxbridge.msl.generated import Definition, Generated
+from mlxbridge.msl.threads import once
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-SOURCE = '#include "node.h"\n'
-FLAGS = ("-std=c++20", "-O1", "-DNDEBUG", "-pthread", "-Wno-deprecated-declarations")
+_SOURCE = '#include "node.h"\n'
+_FLAGS = ("-std=c++20", "-O1", "-DNDEBUG", "-pthread", "-Wno-deprecated-declarations")
 
 _ROLES = {"pointer": 0, "scalar": 0, "shape": 1, "strides": 2, "ndim": 3}
 # By the address of the C++ kernel, for its errors. A node may outlive everything else that Python had.
@@ -36,20 +36,21 @@ class Mode(IntEnum):
     STRICT = 2
 
 
-@cache
-def built_library() -> Path:
-    """Calls nothing in MLX, so any thread may build it."""
+@once
+def load_library() -> ctypes.PyDLL:
+    """Calls nothing in MLX, so any thread may build and load it."""
     mlx = extension.shared_library()
     if mlx is None:
         raise toolchain.CannotLaunch("running a kernel on the CPU needs the C++ headers that MLX's wheel has")
     libraries = (str(mlx), "-Xlinker", "-rpath", "-Xlinker", str(mlx.parent))
     installed = f"// {mx.__version__} {mlx.stat().st_size}\n"  # type: ignore[attr-defined]
-    return toolchain.build_host_library(installed + SOURCE, (*FLAGS, f"-I{extension.INCLUDE}"), libraries)
+    path = toolchain.build_host_library(installed + _SOURCE, (*_FLAGS, f"-I{extension.INCLUDE}"), libraries)
+    return toolchain.load(path, ctypes.PyDLL)
 
 
-@cache
-def _library() -> ctypes.PyDLL:
-    library = toolchain.load(built_library(), ctypes.PyDLL)
+@once
+def _connected_library() -> ctypes.PyDLL:
+    library = load_library()
     library.msl_connect.argtypes = ctypes.c_size_t, ctypes.py_object
     library.msl_define.restype = ctypes.c_void_p
     library.msl_add_node.restype = ctypes.c_bool
@@ -80,7 +81,6 @@ def load_build(
     library: ctypes.CDLL, mode: Mode, generated: Generated, output_dtypes: Sequence[mx.Dtype]
 ) -> "HostBuild":
     """The kernel in `library`, which exports `msl_run`."""
-    _library()  # a compiler's failure is no change in MLX
     _check_nodes()
     run = ctypes.cast(library.msl_run, ctypes.c_void_p).value or 0
     return HostBuild(run, mode, generated, output_dtypes)
@@ -93,7 +93,7 @@ def _define(run: int, mode: Mode, generated: Generated) -> ctypes.c_void_p:
     roles = [number for p in parameters for number in (_ROLES[p.role], p.array)]
     numbers = array("q", [mode, definition.ensure_row_contiguous, *counts, *roles])
     names = (ctypes.c_char_p * len(parameters))(*[p.name.encode() for p in parameters])
-    kernel = _library().msl_define(ctypes.c_void_p(run), numbers.tobytes(), names)
+    kernel = _connected_library().msl_define(ctypes.c_void_p(run), numbers.tobytes(), names)
     _defined[kernel] = generated
     return ctypes.c_void_p(kernel)
 
@@ -101,7 +101,7 @@ def _define(run: int, mode: Mode, generated: Generated) -> ctypes.c_void_p:
 class HostBuild:
     def __init__(self, run: int, mode: Mode, generated: Generated, output_dtypes: Sequence[mx.Dtype]) -> None:
         self.kernel = _define(run, mode, generated)
-        self.add_node = _library().msl_add_node
+        self.add_node = _connected_library().msl_add_node
         self.blanks = [mx.zeros((), dtype, stream=mx.cpu) for dtype in output_dtypes]
 
     def __call__(

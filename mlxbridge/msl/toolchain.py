@@ -8,18 +8,17 @@ import shlex
 import shutil
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import resources
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from mlxbridge.errors import KernelError
 from mlxbridge.msl import cache as disk
 from mlxbridge.msl.generated import Generated
+from mlxbridge.msl.threads import concurrently
 
 SOURCES = Path(str(resources.files("mlxbridge.custom_kernels")))
 DIALECT = SOURCES / "dialect"
@@ -147,6 +146,13 @@ def host_compiler() -> Compiler | None:
     return _identify(("clang++",)) or _identify(("c++",))
 
 
+def required_compiler() -> Compiler:
+    compiler = host_compiler()
+    if compiler is None:
+        raise CannotLaunch(f"running a kernel on the CPU needs a C++ compiler: {HOW_TO_GET_A_COMPILER}")
+    return compiler
+
+
 @cache
 def address_space_checker() -> Compiler | None:
     """A clang that can build the dialect with Metal's address spaces."""
@@ -206,9 +212,7 @@ def _build(
     kernel: Generated | None = None,
     check: Callable[[], None] | None = None,
 ) -> Path:
-    compiler = host_compiler()
-    if compiler is None:
-        raise CannotLaunch(f"running a kernel on the CPU needs a C++ compiler: {HOW_TO_GET_A_COMPILER}")
+    compiler = required_compiler()
     arguments = [*_SHARED, *flags, "-x", "c++", "-", "-x", "none", *libraries]
 
     def build(library: Path) -> None:
@@ -228,26 +232,3 @@ def load(path: Path, kind: type[Library]) -> Library:
         return kind(str(path))
     except OSError as error:
         raise KernelError(f"what the C++ compiler built cannot be loaded: {error}") from None
-
-
-def concurrently(first: Callable[[], Any], *others: Callable[[], Any]) -> list[Any]:
-    """The results of the calls, or the first one's error, once all have ended."""
-    futures: list[Future[Any]] = [Future() for _ in others]
-
-    def settle(future: Future[Any], call: Callable[[], Any]) -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    # Not an executor, which takes no work once the main thread has ended.
-    for future, call in zip(futures, others, strict=True):
-        try:
-            threading.Thread(target=settle, args=(future, call)).start()
-        except RuntimeError:  # the interpreter is exiting
-            settle(future, call)
-    try:
-        result = first()
-    finally:
-        wait(futures)
-    return [result, *(future.result() for future in futures)]

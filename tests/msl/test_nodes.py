@@ -180,7 +180,7 @@ print(kernel("cpu", [2.0], [((), mx.float32)], groups=(1, 1, 1), threads=32)[0].
 def test_without_mlxs_headers_a_kernel_cannot_launch(monkeypatch, tmp_path):
     monkeypatch.setattr(extension, "INCLUDE", tmp_path)
     with pytest.raises(CannotLaunch, match="headers"):
-        node.built_library.__wrapped__()
+        node.load_library.__wrapped__()
 
 
 def test_node_address_follows_updates_in_place():
