@@ -4,15 +4,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxbridge.op import tracer
+from mlxbridge.common.device import rounds_products
 
 
 def exact_matmul(a: mx.array, b: mx.array) -> mx.array:
-    """`a @ b`, of rank two or more, within about 1e-6; so are its gradients.
-
-    A GPU may round float32 factors to TF32's 11 bits, which costs 4e-4.
-    """
-    if mx.default_device().type != mx.gpu or tracer.get() is not None or a.dtype != mx.float32:
+    """`a @ b`, of rank two or more, within about 1e-6; so are its gradients."""
+    if a.dtype != mx.float32 or not rounds_products():
         return a @ b
     if b.ndim == 2:
         return _product(a.flatten(0, -2), b).reshape(*a.shape[:-1], b.shape[1])

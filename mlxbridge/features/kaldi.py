@@ -17,8 +17,8 @@ from mlxbridge.common.tables import cached
 from mlxbridge.features.analysis import raised_spectra, signal_and_length
 from mlxbridge.features.mel import MAX_BANDS, corners_in_hz, to_mels, triangles, warned_if_empty
 from mlxbridge.signal.extension import extend
+from mlxbridge.signal.spectral.fft import mirror_counts
 from mlxbridge.signal.spectral.frames import frame
-from mlxbridge.signal.spectral.half_spectrum import mirror_counts
 from mlxbridge.signal.spectral.segments import checked_rate
 from mlxbridge.signal.spectral.spectra import Transform
 from mlxbridge.signal.spectral.taper import remove_trend

@@ -15,7 +15,6 @@ from libraries import OURS
 from model_workloads import plain_step
 from ops_workloads import plain_stage
 
-from mlxbridge.op import recording
 from mlxbridge.ops import fft_butterfly_stage
 from mlxbridge.selftest.rows.ops import stage_inputs
 from mlxbridge.selftest.rows.ssm import step_inputs
@@ -64,8 +63,11 @@ def python_overhead() -> tuple:
     """Microseconds to queue a batch-1 step, less those of the bare MLX call that it stands for."""
     arrays = [OURS.array(x) for x in step_inputs(1, 80)]
     launch = mx.fast.precompiled_cuda_kernel
-    with recording(), mock.patch.object(mx.fast, "precompiled_cuda_kernel", wraps=launch) as spy:
+    # A compiled replay would launch the kernel without Python.
+    mx.disable_compile()
+    with mock.patch.object(mx.fast, "precompiled_cuda_kernel", wraps=launch) as spy:
         ssm_step(*arrays)
+    mx.enable_compile()
     calls = partial(ssm_step, *arrays), partial(launch, **spy.call_args.kwargs)
     whole, bare = (measure(lambda call=call: [call() for _ in range(100)]) * 10 for call in calls)
     return whole, bare, whole - bare, 20

@@ -173,6 +173,15 @@ def test_random_designs_forwards_and_backwards(path):
 
 
 @pytest.mark.parametrize("path", KERNELS)
+@pytest.mark.parametrize("band", [[0.00703, 0.0077], [0.003, 0.0075], [0.00012, 0.04]])
+def test_a_fast_real_pole_does_not_spoil_a_slow_one(band, path):
+    sos, x = scipy.cheby2(1, 60, band, "bandstop", output="sos"), np.float32(noise(50_000))
+    x[0] = 3
+    with on_path(path):
+        assert_close(signal.sosfiltfilt(sos, x), scipy.sosfiltfilt(sos, np.float64(x)), 5e-6)
+
+
+@pytest.mark.parametrize("path", KERNELS)
 def test_random_designs_whose_coefficients_are_traced(path):
     x = np.float32(noise(20_000))
     with on_path(path):

@@ -3,7 +3,8 @@
 // The taps' pattern repeats after a block of outputs, and a line is one block of one row. A threadgroup
 // is one SIMD group. It takes one strip of STRIP adjacent outputs in HELD lines per lane: the strip
 // reads a window of each line, which `bank[strip]` [width, STRIP] weights in the same way for all of them.
-constexpr int LINES = HELD * LANES, COLUMNS = 32;
+// The windows are staged COLUMNS samples at a time, which is at least STRIP.
+constexpr int LINES = HELD * LANES;
 
 const int lane = thread_index_in_simdgroup;
 const int length = x_shape[1], strips = bank_shape[0], width = bank_shape[1];
@@ -50,19 +51,20 @@ for (int base = 0; !in_place && base < width; base += COLUMNS) {
   GPU_UNROLL for (int i = lane; i < lane + COLUMNS * STRIP / 4; i += LANES)
     if (i < columns * STRIP / 4) staged_taps[i] = load4(weights + size_t(base) * STRIP + 4 * i);
   // Loading a batch before storing any of it keeps the loads in flight together.
-  constexpr int BATCH = LANES == 1 ? 1 : 16, EACH = COLUMNS / LANES;
-  for (int line = 0; line < LINES; line += BATCH) {
+  constexpr int BATCH = LANES == 1 ? 1 : 16, EACH = LANES == 1 ? COLUMNS : 1, ABREAST = LANES * EACH / COLUMNS;
+  const int place = lane % COLUMNS;
+  for (int line = lane / COLUMNS; line < LINES; line += BATCH * ABREAST) {
     float loaded[BATCH][EACH];
     UNROLL for (int i = 0; i < BATCH; ++i) {
-      const int2 range = inside[line + i];
-      const auto samples = x + (window_at[line + i] + base + lane);
+      const int2 range = inside[line + i * ABREAST];
+      const auto samples = x + (window_at[line + i * ABREAST] + base + place);
       SIMD_LOOP for (int j = 0; j < EACH; ++j) {
-        const int w = base + lane + j;
+        const int w = base + place + j;
         loaded[i][j] = w >= range.x && w < range.y ? samples[j] : 0.0f;
       }
     }
     UNROLL for (int i = 0; i < BATCH; ++i)
-      for (int j = 0; j < EACH; ++j) stage[line + i][lane + j] = loaded[i][j];
+      for (int j = 0; j < EACH; ++j) stage[line + i * ABREAST][place + j] = loaded[i][j];
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 

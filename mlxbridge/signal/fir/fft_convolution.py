@@ -12,6 +12,7 @@ from mlxbridge.op import Arrays, Op
 from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, library
 from mlxbridge.signal.extension import excerpt
 from mlxbridge.signal.rows import by_parts, to_rows
+from mlxbridge.signal.spectral import fft
 from mlxbridge.signal.spectral.frames import launch_overlap_add
 from mlxbridge.signal.spectral.half_spectrum import aligned
 from mlxbridge.signal.spectral.reweigh import reweigh
@@ -79,32 +80,26 @@ def _step(length: int, overlap: int) -> int | None:
 
 
 def _whole(a: Values, b: Values, axes: Axes) -> mx.array:
-    from scipy.fft import next_fast_len
-
-    # MLX's derivatives of an inverse real transform are wrong for odd sizes.
-    sizes = tuple(2 * next_fast_len((a.shape[axis] + b.shape[axis]) // 2, real=True) for axis in axes)
+    sizes = tuple(fft.fast_size(a.shape[axis] + b.shape[axis] - 1) for axis in axes)
     real = not (holds_complex(a) or holds_complex(b))
 
     def spectrum(x: Values) -> mx.array:
-        return (
-            _spectrum(x, sizes, axes, real)
-            if isinstance(x, mx.array)
-            else _fixed(Frozen.of(x), sizes, axes, real)
-        )
+        if isinstance(x, mx.array):
+            return _spectrum(x, sizes, axes, real)
+        return _fixed(Frozen.of(x), sizes, axes, real)
 
     if real and len(axes) == 1 and b.size == b.shape[axes[0]]:
         rows, restore = to_rows(_as_mlx(a), axes[0])
-        return restore(
-            reweigh(rows, spectrum(b).flatten(), sizes[0], sizes[0], fixed=not isinstance(b, mx.array))
-        )
-    return (mx.fft.irfftn if real else mx.fft.ifftn)(spectrum(a) * spectrum(b), sizes, axes)
+        fixed = not isinstance(b, mx.array)
+        return restore(reweigh(rows, spectrum(b).flatten(), sizes[0], sizes[0], fixed))
+    return (fft.irfft if real else fft.ifft)(spectrum(a) * spectrum(b), *sizes, axes=axes)
 
 
 def _spectrum(x: mx.array, sizes: Axes, axes: Axes, real: bool) -> mx.array:
     if not real:
-        return mx.fft.fftn(x, sizes, axes)
+        return fft.fft(x, *sizes, axes=axes)
     padded = any(size > x.shape[axis] for size, axis in zip(sizes, axes, strict=True))
-    return mx.fft.rfftn(x if padded else aligned(x), sizes, axes)
+    return fft.rfft(x if padded else aligned(x), *sizes, axes=axes)
 
 
 @cached

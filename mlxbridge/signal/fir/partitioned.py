@@ -10,7 +10,7 @@ from mlxbridge.common.tables import cached, integers
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.signal.coefficients import Frozen, Values, library, padded
-from mlxbridge.signal.spectral import tile_fft
+from mlxbridge.signal.spectral import fft, tile_fft
 from mlxbridge.signal.spectral.spectra import Transform
 
 _KERNEL = Kernel(
@@ -32,10 +32,8 @@ def suits(length: int, taps: int) -> bool:
 def convolve(x: mx.array, taps: Values, start: int, size: int, plain: Plain) -> mx.array:
     """`size` samples of the full convolution from `start` on. Taps in an MLX array get a gradient."""
     if isinstance(taps, mx.array):
-        op, operand, fixed = _OP.with_portable_gradient, as_float(taps, "in2"), None
-    else:
-        op, operand, fixed = _OP, None, Frozen.of(taps)
-    return op(x, operand, fixed=fixed, start=start, size=size, plain=plain)[0]
+        return _OP.with_portable_gradient(x, taps, fixed=None, start=start, size=size, plain=plain)[0]
+    return _OP(x, None, fixed=Frozen.of(taps), start=start, size=size, plain=plain)[0]
 
 
 def _portable(
@@ -49,7 +47,8 @@ def _parts(taps: Values) -> Values:
     xp, count = library(taps), ceil_div(taps.size - 1, _BLOCK)
     whole = padded(taps, 0, count * _BLOCK + 1 - taps.size)
     extra = padded(whole[-1:], count - 1, 0)[:, None]
-    return xp.fft.rfft(xp.concatenate([whole[:-1].reshape(count, _BLOCK), extra], axis=1), 2 * _BLOCK)
+    blocks = xp.concatenate([whole[:-1].reshape(count, _BLOCK), extra], axis=1)
+    return (np.fft if xp is np else fft).rfft(blocks, 2 * _BLOCK)
 
 
 @cached

@@ -20,7 +20,9 @@ from mlxbridge.signal.spectral.frames import frame
 _KERNEL = Kernel("signal/fir/polyphase", inputs=("x", "bank", "firsts", "plan"), outputs=("y",))
 
 _STRIP = 16
-_HELD = {"cpu": 4, "gpu": 2}
+# Lines for each lane, and samples of each that are staged at once. An Apple core has too little threadgroup
+# memory to be kept busy by groups that take what CUDA's do.
+_GEOMETRY = {"cpu": (4, 32), "cuda": (2, 32), "metal": (1, 16), "emulator": (1, 16)}
 _PORTABLE_STRIP = 32
 _PORTABLE_WIDTH = 512  # the portable form copies each window, so it takes a wide one in pieces
 
@@ -66,7 +68,8 @@ def _block(rate: Rate, least: int) -> tuple[int, int]:
 @cached
 def _band(count: int, up: int, down: int, offset: int, block: int, strip: int) -> _Band:
     outputs = np.minimum(np.arange(ceil_div(block, strip) * strip), block - 1).reshape(-1, 1, strip)
-    times, reach = outputs * down + offset, ceil_div(count, up)
+    times = outputs * down + offset
+    reach = ceil_div(count, up)
     firsts = times // up - (reach - 1)
     width = ceil_div((firsts[..., -1] - firsts[..., 0]).max() + reach, 4) * 4
     taps = times - (firsts[..., :1] + np.arange(width)[:, None]) * up
@@ -102,17 +105,16 @@ def _portable(
     rows, reach = x.shape[0], _reach(taps, fixed, rate)
     block, hop = _block(rate, _PORTABLE_STRIP)
     bank, band = _bank(taps, fixed, rate, block, _PORTABLE_STRIP)
-    blocks, (strips, width, strip) = ceil_div(rate.size, block), bank.shape
+    blocks = ceil_div(rate.size, block)
+    strips, width, strip = bank.shape
     leads = band.firsts - band.firsts[:, :1]
 
     def piece(base: int) -> mx.array:
         weights = bank[:, base : base + _PORTABLE_WIDTH]
         windows = _windows(x, band.starts + base, weights.shape[1], hop, blocks)
-        return (
-            _contained(windows, weights, leads - base, reach)
-            if contain_nan
-            else exact_matmul(windows, weights)
-        )
+        if contain_nan:
+            return _contained(windows, weights, leads - base, reach)
+        return exact_matmul(windows, weights)
 
     total = reduce(mx.add, map(piece, range(0, width, _PORTABLE_WIDTH)))
     y = total.swapaxes(0, 1).reshape(rows, blocks, strips * strip)[:, :, :block]
@@ -144,7 +146,8 @@ def _launch(
 ) -> Arrays:
     block, hop = _block(rate, _STRIP)
     bank, band = _bank(taps, fixed, rate, block, _STRIP)
-    held, lanes = (_HELD["cpu"], 1) if target == "cpu" else (_HELD["gpu"], 32)
+    held, columns = _GEOMETRY[target]
+    lanes = 1 if target == "cpu" else 32
     lines = x.shape[0] * ceil_div(rate.size, block)
     if lines >= 1 << 31:
         raise CannotLaunch("the kernel counts blocks in 32 bits")
@@ -154,7 +157,7 @@ def _launch(
         [((x.shape[0], rate.size), mx.float32)],
         groups=(ceil_div(lines, held * lanes) * bank.shape[0], 1, 1),
         threads=32,
-        template={"STRIP": _STRIP, "HELD": held},
+        template={"STRIP": _STRIP, "HELD": held, "COLUMNS": columns},
     )
     return tuple(outputs)
 

@@ -18,6 +18,7 @@ from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.signal.extension import excerpt
 from mlxbridge.signal.rows import to_rows, widened
+from mlxbridge.signal.spectral import fft
 from mlxbridge.signal.spectral.reweigh import reweigh
 from mlxbridge.signal.spectral.segments import evenly_spaced
 from mlxbridge.signal.windows import WindowLike, hashable, named_window
@@ -144,9 +145,9 @@ def resample(
     if domain == "time" and rows.dtype != mx.complex64:
         y = restore(_resample_real(rows, num, weights).astype(rows.dtype))
     else:
-        spectrum = mx.fft.fft(rows) if domain == "time" else rows.astype(mx.complex64)
+        spectrum = fft.fft(rows, length) if domain == "time" else rows.astype(mx.complex64)
         weighted = spectrum if weights is None else spectrum * weights
-        y = restore(mx.fft.ifft(_resized(weighted, num) * (num / length)))
+        y = restore(fft.ifft(_resized(weighted, num) * (num / length), num))
     return y if t is None else (y, _new_times(t, num, length / num))
 
 

@@ -3,29 +3,18 @@
 from math import prod
 
 import mlx.core as mx
-import numpy as np
 
 from mlxbridge.arrays import ceil_div
 from mlxbridge.common.elementwise import THREADS, TILE, groups_for
-from mlxbridge.common.tables import cached, integers
+from mlxbridge.common.tables import integers
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
-from mlxbridge.signal.spectral import tile_fft
+from mlxbridge.signal.spectral import fft, tile_fft
+from mlxbridge.signal.spectral.fft import mirror_counts
 from mlxbridge.signal.spectral.taper import launch_taper, remove_trend
 
 _INVERSE = Kernel("signal/spectral/inverse_rfft", inputs=("spectra", "table"), outputs=("out",))
 _PREPARE = Kernel("signal/spectral/half_spectrum", inputs=("spectra", "gains", "size"), outputs=("out",))
-
-
-def mirrors(size: int) -> np.ndarray:
-    """How many bins of the whole spectrum each bin of a real FFT stands for."""
-    return np.where(2 * np.arange(size // 2 + 1) % size == 0, 1, 2)
-
-
-@cached
-def mirror_counts(size: int, gain: float = 1.0, power: int = 1) -> mx.array:
-    """`gain` times a power of `mirrors`."""
-    return mx.array(gain * mirrors(size) ** float(power), mx.float32)
 
 
 def aligned(x: mx.array) -> mx.array:
@@ -56,14 +45,13 @@ def inverse_rfft(spectra: mx.array, size: int, gains: mx.array | None = None) ->
 def _forward_portable(x: mx.array, window: mx.array | None, *, size: int, terms: int) -> Arrays:
     x = remove_trend(x, terms)
     x = x if window is None else x * window
-    return (mx.fft.rfft(x if size > x.shape[-1] else aligned(x), n=size),)
+    return (fft.rfft(x if size > x.shape[-1] else aligned(x), size),)
 
 
 def _forward_launch(target: Target, x: mx.array, window: mx.array | None, *, size: int, terms: int) -> Arrays:
     as_it_is = window is None and not terms and x.shape[-1] == size and x.dtype == mx.float32
-    return (
-        mx.fft.rfft(x if as_it_is and target != "cuda" else launch_taper(target, x, size, window, terms)),
-    )
+    ready = x if as_it_is and target != "cuda" else launch_taper(target, x, size, window, terms)
+    return (fft.rfft(ready, size),)
 
 
 def _forward_backward(
@@ -78,17 +66,14 @@ def _forward_backward(
 def _inverse_portable(spectra: mx.array, gains: mx.array | None, *, size: int) -> Arrays:
     spectra = spectra[..., : size // 2 + 1] if gains is None else spectra[..., : gains.size] * gains
     bins = spectra.shape[-1]
-    if size % 2:
-        # MLX's forward derivative of irfft forgets that the size was odd.
-        return (mx.fft.ifft(spectra * mirror_counts(size)[:bins], n=size).real,)
-    return (mx.fft.irfft(mx.where(mirror_counts(size)[:bins] == 1, spectra.real, spectra), n=size),)
+    return (fft.irfft(mx.where(mirror_counts(size)[:bins] == 1, spectra.real, spectra), size),)
 
 
 def _inverse_launch(target: Target, spectra: mx.array, gains: mx.array | None, *, size: int) -> Arrays:
     *batch, given = spectra.shape
     if gains is not None or given != size // 2 + 1 or size not in tile_fft.SIZES:
         gains = mx.ones(min(given, size // 2 + 1)) if gains is None else gains
-        return (mx.fft.irfft(_prepare(target, spectra, gains, size), n=size),)
+        return (fft.irfft(_prepare(target, spectra, gains, size), size),)
     frames, threads, template, table = tile_fft.tiling(size, target)
     (out,) = _INVERSE(
         target,

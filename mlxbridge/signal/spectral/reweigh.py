@@ -8,7 +8,8 @@ from mlxbridge.common.tables import cached
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.signal.rows import is_complex
-from mlxbridge.signal.spectral.half_spectrum import inverse_rfft, mirrors, rfft
+from mlxbridge.signal.spectral import fft
+from mlxbridge.signal.spectral.half_spectrum import inverse_rfft, rfft
 from mlxbridge.signal.spectral.taper import launch_taper
 
 _KERNEL = Kernel("signal/spectral/reweigh", inputs=("packed", "gains", "before", "after"), outputs=("out",))
@@ -43,7 +44,7 @@ def _launch(target: Target, x: mx.array, gains: mx.array, *, size: int, num: int
         return _portable(x, gains, size=size, num=num)
     # On a GPU the copy also aligns a view that starts at an odd element.
     ready = target == "cpu" and x.shape[1] == size and x.dtype == mx.float32
-    packed = mx.fft.fft((x if ready else launch_taper(target, x, size)).view(mx.complex64))
+    packed = fft.fft((x if ready else launch_taper(target, x, size)).view(mx.complex64), size // 2)
     rows = 4 if len(x) > 2 else 1
     (out,) = _KERNEL(
         target,
@@ -58,7 +59,7 @@ def _launch(target: Target, x: mx.array, gains: mx.array, *, size: int, num: int
         threads=_THREADS,
         template={"TILE": _THREADS, "ROWS": rows},
     )
-    return (mx.fft.fft(out.view(mx.complex64)).view(mx.float32),)
+    return (fft.fft(out.view(mx.complex64), num // 2).view(mx.float32),)
 
 
 def _backward(
@@ -73,7 +74,7 @@ def _backward(
 
 @cached
 def _transposing_gains(size: int, num: int, bins: int) -> mx.array:
-    before, after = (mirrors(length)[:bins] / length for length in (size, num))
+    before, after = (fft.mirrors(length)[:bins] / length for length in (size, num))
     return mx.array(after / before, mx.float32)
 
 

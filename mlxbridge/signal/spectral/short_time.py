@@ -17,6 +17,7 @@ from mlxbridge.common.warn import warn
 from mlxbridge.internals.tracers import has_values
 from mlxbridge.signal.extension import PADTYPES, PadType, extend
 from mlxbridge.signal.rows import by_parts, check_axis, is_complex, to_rows, widened
+from mlxbridge.signal.spectral import fft
 from mlxbridge.signal.spectral.frames import LEAST_ENERGY, unwindow
 from mlxbridge.signal.spectral.segments import (
     Detrend,
@@ -229,7 +230,7 @@ def istft(
     if input_onesided:
         rows = synthesise(spectra, taper.scaled(), gain, size, hop, bool(boundary), taper.is_fixed)
     else:
-        frames = mx.fft.ifft(spectra, n=size)
+        frames = fft.ifft(spectra, size)
         rows = by_parts(lambda part: unwindow(part, taper.scaled(), gain, hop, bool(boundary)), frames)
     x = mx.moveaxis(rows.reshape(*batch, rows.shape[1]), -1, time_axis - (freq_axis < time_axis))
     # SciPy counts the times along the first axis, whichever holds the samples.

@@ -14,9 +14,10 @@ from mlxbridge.common.tables import cached, integers
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.signal.extension import extend
-from mlxbridge.signal.spectral import tile_fft
+from mlxbridge.signal.spectral import fft, tile_fft
+from mlxbridge.signal.spectral.fft import mirror_counts
 from mlxbridge.signal.spectral.frames import frame, frame_count, launch_overlap_add
-from mlxbridge.signal.spectral.half_spectrum import inverse_rfft, mirror_counts, rfft
+from mlxbridge.signal.spectral.half_spectrum import inverse_rfft, rfft
 from mlxbridge.signal.spectral.taper import remove_trend
 
 Output = Literal["complex", "power", "summed power"]
@@ -83,7 +84,7 @@ def _portable(x: mx.array, window: mx.array, *, transform: Transform, output: Ou
     if transform.one_sided:
         spectra = rfft(frames, transform.nfft, terms, window, transform.fixed_window)
     else:
-        spectra = mx.fft.fft(remove_trend(frames, terms) * window, transform.nfft)
+        spectra = fft.fft(remove_trend(frames, terms) * window, transform.nfft)
     if output == "complex":
         return (spectra,)
     power = squared_magnitude(spectra)

@@ -5,8 +5,9 @@ import mlx.core as mx
 from mlxbridge.msl import Target
 from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.signal.extension import excerpt
+from mlxbridge.signal.spectral.fft import mirror_counts
 from mlxbridge.signal.spectral.frames import launch_overlap_add, normaliser, unwindow
-from mlxbridge.signal.spectral.half_spectrum import inverse_rfft, mirror_counts
+from mlxbridge.signal.spectral.half_spectrum import inverse_rfft
 from mlxbridge.signal.spectral.spectra import Transform
 
 
