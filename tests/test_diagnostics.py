@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 import mlxbridge
+from mlxbridge.arrays import as_list
 from mlxbridge.cli import main, speed
 from mlxbridge.msl import toolchain
 
@@ -55,13 +56,17 @@ def test_the_patch_and_the_backend_change_nothing():
 
 @pytest.fixture
 def short_benchmark(monkeypatch):
-    monkeypatch.setattr(speed, "BESIDE_PLAIN_MLX", ["ssm.ssm_step"])
-    monkeypatch.setattr(speed, "BESIDE_MLX_LM", {"one token": 1})
+    every, names = speed.contests, ("ssm.ssm_step", "ssm.ssm_update, one token")
+    monkeypatch.setattr(speed, "contests", lambda: [contest for contest in every() if contest.name in names])
     monkeypatch.setattr(speed, "_SECONDS", 0.01)
 
 
-def test_the_benchmark_names_rows():
-    assert set(speed.BESIDE_PLAIN_MLX) <= {row.function for row in speed.ROWS}
+def test_each_peer_takes_its_contests_inputs():
+    with mlxbridge.backend("portable"), mx.stream(mx.cpu):
+        for contest in speed.contests():
+            arrays = [mx.array(x) for x in contest.inputs()]
+            ours, theirs = (as_list(side(*arrays)) for side in (contest.ours, contest.theirs))
+            assert [y.shape for y in ours] == [y.shape for y in theirs], contest.name
 
 
 def test_the_benchmark_times_both_sides(short_benchmark, capsys):
