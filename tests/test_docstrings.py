@@ -18,9 +18,7 @@ import mlxbridge
 
 ROOT = Path(__file__).parents[1]
 NAMES = ("features", "ops", "signal", "ssm", "streaming")
-PACKAGES = {
-    name: import_module(f"mlxbridge.{name}") for name in NAMES if (ROOT / "mlxbridge" / name).is_dir()
-}
+PACKAGES = {name: import_module(f"mlxbridge.{name}") for name in NAMES}
 # What an example may use without importing it.
 GIVEN = {"mlxbridge": mlxbridge, "mx": mx, "np": np, "scipy": scipy, **PACKAGES}
 UNFINISHED = {mlxbridge: pytest.mark.xfail}

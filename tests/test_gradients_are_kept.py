@@ -10,7 +10,7 @@ import pytest
 import scipy.signal
 from parity import assert_close, wide
 
-from mlxbridge import features, signal
+from mlxbridge import features, signal, streaming
 from mlxbridge.arrays import as_list
 from mlxbridge.selftest.case import normal
 from mlxbridge.selftest.rows import ROWS
@@ -117,6 +117,34 @@ def test_every_parameter_of_the_mel_filters():
     check_every_parameter(
         features.mel_filters, {"sample_rate": 8e3, "n_fft": 64, "n_mels": 4, "fmin": 9, "fmax": 3e3}
     )
+
+
+STAGES = {
+    "sosfilt": {"sos": scipy.signal.butter(2, 0.2, output="sos"), "zi": normal(1, 2)},
+    "lfilter": {"b": normal(3), "a": [2.0], "zi": normal(2)},
+    "resample_poly": {"up": 2, "down": 4, "window": normal(9)},
+    "stft": SEGMENTS,
+    "istft": SEGMENTS,
+    "spectrogram": FRAMES | {"n_fft": 400, "hop_length": 53, "log": True},
+    "mel_spectrogram": FRAMES
+    | {"sample_rate": 8e3, "n_fft": 400, "hop_length": 53, "n_mels": 9, "fmax": 3e3, "log": True},
+}
+
+
+@pytest.mark.parametrize("name", sorted(set(streaming.__all__) - {"Stage", "State", "chain"}))
+def test_every_parameter_of_a_stage(name):
+    make = getattr(streaming, name)
+    given = inspect.signature(make).bind(**STAGES[name])
+    given.apply_defaults()
+    x = normal(257, 3) if name == "istft" else normal(636)
+    state = make(**given.arguments).init()
+
+    def run(chunk, first, **arguments):
+        stage = make(**arguments)
+        y, later = stage(chunk, [first, *state[1:]])
+        return y, stage.flush(later)
+
+    check_every_parameter(run, given.arguments | {"chunk": x, "first": normal(*state[0].shape)})
 
 
 def test_scalars_in_a_list_get_the_slopes_of_scipys_functions():

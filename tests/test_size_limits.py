@@ -43,6 +43,16 @@ CALLS = [
     "features.fbank(x, frame_length=HUGE)",
     "features.fbank(x, frame_shift=HUGE)",
     "ops.interpolate1d(x, HUGE)",
+    "streaming.resample_poly(HUGE, 1)",
+    "streaming.resample_poly(2**20, 1, window=[1.0])(x, [mx.zeros(1)])",
+    "streaming.resample_poly(1, 3).init(HUGE)",
+    "streaming.stft(nperseg=HUGE)",
+    "streaming.stft(nfft=HUGE)",
+    "streaming.istft(nperseg=HUGE)",
+    "streaming.istft(noverlap=-HUGE)",
+    "streaming.spectrogram(HUGE, 4)",
+    "streaming.mel_spectrogram(16000, 400, HUGE, 80)",
+    "streaming.chain(*[streaming.resample_poly(999, 1)] * 4)",
 ]
 # These are cut to the signal, or refused for being longer than something else.
 HARMLESS = [
@@ -60,7 +70,7 @@ PROGRAM = """
 import json, resource, sys
 import mlx.core as mx
 import scipy.signal
-from mlxbridge import features, ops, signal
+from mlxbridge import features, ops, signal, streaming
 
 mx.set_default_device(mx.cpu)
 x, z = mx.ones(4096), mx.ones((129, 999), mx.complex64)

@@ -5,7 +5,7 @@ from typing import assert_type
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge import features, ops, signal
+from mlxbridge import features, ops, signal, streaming
 
 Pair = tuple[mx.array, mx.array]
 
@@ -22,6 +22,9 @@ def right(x: mx.array, sos: np.ndarray) -> None:
     assert_type(signal.resample_poly(x, 2, 3, padtype="median"), mx.array)
     assert_type(features.spectrogram(x, 400, 160, power=None), mx.array)
     assert_type(features.fbank(x, window_type="hamming"), mx.array)
+    assert_type(signal.sosfilt_varying(x, x, zi=x), Pair)
+    stage = streaming.chain(streaming.sosfilt(sos), mx.abs, streaming.resample_poly(25, 36))
+    assert_type(stage(x, stage.init((2,))), tuple[mx.array, streaming.State])
     assert_type(ops.vector_quantize(x, x, "cosine"), Pair)
 
 
@@ -33,5 +36,6 @@ def wrong(x: mx.array, sos: np.ndarray) -> None:
     signal.savgol_filter(x, 5, 2, mode="reflect")  # type: ignore[arg-type]
     features.mel_spectrogram(x, 16000, 400, 160, 80, log="dB")  # type: ignore[arg-type]
     features.mel_spectrogram(x, 16000, 400.0, 160, 80)  # type: ignore[arg-type]
+    streaming.stft(boundary="reflect")  # type: ignore[arg-type]
     ops.interpolate1d(x, 9, "cubic")  # type: ignore[arg-type]
     ops.fake_quantize(x, step=0.5)  # type: ignore[call-arg]

@@ -11,6 +11,7 @@ import numpy as np
 from mlxbridge.arrays import ArrayLike
 from mlxbridge.common.entry import entry_point
 from mlxbridge.common.limits import at_most, positive
+from mlxbridge.common.peak import peak
 from mlxbridge.common.sparse import SparseMatrix
 from mlxbridge.features.analysis import DB_FLOOR, PadMode, checked_floor
 from mlxbridge.features.mel import MelNorm
@@ -93,7 +94,8 @@ def mfcc(
     )
     least: float | mx.array = checked_floor(floor)
     if top_db is not None and bands.size:
-        least = mx.maximum(bands.max((-2, -1), keepdims=True) * 10 ** (-top_db / 10), least)
+        peaks = peak(bands.reshape(-1, bands.shape[-2] * n_mels)).reshape(*bands.shape[:-2], 1, 1)
+        least = mx.maximum(peaks * 10 ** (-top_db / 10), least)
     cosines = SparseMatrix(_cosines, (n_mels, count, dct_type, norm, float(lifter)))
     return cosines.apply(mx.log(mx.maximum(bands, least)))
 

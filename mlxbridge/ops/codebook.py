@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.common.entry import entry_point
+from mlxbridge.common.gather import take_rows
 from mlxbridge.common.matmul import exact_matmul
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
@@ -46,7 +47,7 @@ def vector_quantize(
     rows = mx.stop_gradient(x).reshape(-1, x.shape[-1])
     (indices,) = _OP(rows, mx.stop_gradient(codebook), cosine=metric == "cosine")
     indices = mx.stop_gradient(indices).reshape(x.shape[:-1])
-    return indices, mx.take(codebook, indices, axis=0)
+    return indices, take_rows(codebook, indices)
 
 
 def _columns(codebook: mx.array, cosine: bool) -> mx.array:

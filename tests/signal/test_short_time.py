@@ -24,7 +24,7 @@ def like_scipy(name, label, x, *, options=(), **arguments):
 
 FUSED = {"ops": ["frame_spectra"]}
 PLAIN = {"paths": COMPOSED}
-INVERSE = {"ops": ["overlap_add"]}
+INVERSE = {"ops": ["unwindow"]}
 SPECTRA = RNG.standard_normal((2, 17, 9)) + 1j * RNG.standard_normal((2, 17, 9))
 CASES = [
     like_scipy("spectrogram", "defaults", X, options=FUSED),

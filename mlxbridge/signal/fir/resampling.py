@@ -13,6 +13,7 @@ import numpy as np
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.common.entry import entry_point
 from mlxbridge.common.limits import at_most, check_length
+from mlxbridge.common.peak import peak
 from mlxbridge.common.sums import long_sum
 from mlxbridge.common.tables import cached
 from mlxbridge.signal.coefficients import Frozen, Values, padded, unrounded, vector
@@ -34,10 +35,10 @@ _MAX_FACTOR = 1 << 20
 _MAX_ORDERS = {"fir": 20 * _MAX_FACTOR, "iir": 128}
 
 _BACKGROUNDS: dict[str, Callable[[mx.array], mx.array]] = {
-    "maximum": lambda x: x.max(axis=1),
+    "maximum": peak,
     "mean": lambda x: long_sum(x) / x.shape[1],
     "median": lambda x: mx.sort(x)[:, (x.shape[1] - 1) // 2 : x.shape[1] // 2 + 1].mean(axis=1),
-    "minimum": lambda x: x.min(axis=1),
+    "minimum": lambda x: -peak(-x),
 }
 
 

@@ -32,25 +32,27 @@ _MIN_SPLIT_TILES = 16  # a shorter row is done before a second launch would star
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class Cascade:
     """A float64 system. With its `coupled_sections`, at most MAX_SECTIONS of them, the kernel runs it."""
 
     system: System
     sections: np.ndarray | None = None
 
     @staticmethod
-    def of(sections: np.ndarray) -> "Stage":
-        return Stage(in_series(sections), sections)
+    def of(sections: np.ndarray) -> "Cascade":
+        return Cascade(in_series(sections), sections)
 
     def __call__(self, x: mx.array, state: mx.array | None, levels: mx.array | None, reverse: bool) -> Arrays:
         """As `run_blocks`."""
-        return (_DENSE if self.sections is None else _CASCADE)(x, state, levels, stage=self, reverse=reverse)
+        return (_DENSE if self.sections is None else _CASCADE)(
+            x, state, levels, cascade=self, reverse=reverse
+        )
 
     @cached_property
-    def adjoint(self) -> "Stage":
+    def adjoint(self) -> "Cascade":
         """The transposed system, with its states in reverse order."""
         assert self.sections is not None
-        return Stage.of(self.sections[::-1, [1, 0, 2, 6, 5, 4, 3, 7]])
+        return Cascade.of(self.sections[::-1, [1, 0, 2, 6, 5, 4, 3, 7]])
 
     @cached_property
     def table(self) -> mx.array:
@@ -74,14 +76,14 @@ class Stage:
 
 
 @cached
-def _blocks(stage: Stage, length: int) -> Blocks:
-    return blocks_of(stage.system, length)
+def _blocks(cascade: Cascade, length: int) -> Blocks:
+    return blocks_of(cascade.system, length)
 
 
 @cached
-def _leaps(stage: Stage, tiles: int) -> mx.array:
+def _leaps(cascade: Cascade, tiles: int) -> mx.array:
     """The state matrix across 1, 2, 4, ... 32 spans of this many tiles."""
-    spans = Powers(Powers(stage.system.a)[tiles * _TILE])
+    spans = Powers(Powers(cascade.system.a)[tiles * _TILE])
     return mx.array(np.array([spans.square(k) for k in range(6)]))
 
 
@@ -100,9 +102,9 @@ def _spans(target: Target, rows: int, tiles: int) -> int:
 
 
 def _portable(
-    x: mx.array, state: mx.array | None, levels: mx.array | None, *, stage: Stage, reverse: bool
+    x: mx.array, state: mx.array | None, levels: mx.array | None, *, cascade: Cascade, reverse: bool
 ) -> Arrays:
-    return run_blocks(_blocks(stage, x.shape[1]), x, state, levels, reverse)
+    return run_blocks(_blocks(cascade, x.shape[1]), x, state, levels, reverse)
 
 
 def _launch(
@@ -111,21 +113,21 @@ def _launch(
     state: mx.array | None,
     levels: mx.array | None,
     *,
-    stage: Stage,
+    cascade: Cascade,
     reverse: bool,
 ) -> Arrays:
-    rows, order = len(x), len(stage.system.b)
+    rows, order = len(x), len(cascade.system.b)
     tiles = ceil_div(x.shape[1], _TILE)
     state = zero_states(rows, order) if state is None else state
     levels = zero_states(rows, 2) if levels is None else levels
     spans = _spans(target, rows, tiles)
-    leaps = _leaps(stage, ceil_div(tiles, spans) if spans > 1 else 1)
+    leaps = _leaps(cascade, ceil_div(tiles, spans) if spans > 1 else 1)
     template = {"SECTIONS": order // 2, "REVERSE": reverse}
     summaries = state
     if spans > 1:
         (summaries,) = _SUMMARISE(
             target,
-            [x, levels, *stage.summary_tables],
+            [x, levels, *cascade.summary_tables],
             [((rows, spans - 1, order), mx.float32)],
             groups=(spans - 1, rows, 1),
             threads=32,
@@ -133,7 +135,7 @@ def _launch(
         )
     outputs = _FILTER(
         target,
-        [x, state, levels, stage.table, summaries, leaps],
+        [x, state, levels, cascade.table, summaries, leaps],
         [(x.shape, mx.float32), (state.shape, mx.float32)],
         groups=(rows * spans, 1, 1),
         threads=32,
@@ -144,10 +146,16 @@ def _launch(
 
 
 def _backward(
-    target: Target, operands: Operands, cotangents: Arrays, outputs: Arrays, *, stage: Stage, reverse: bool
+    target: Target,
+    operands: Operands,
+    cotangents: Arrays,
+    outputs: Arrays,
+    *,
+    cascade: Cascade,
+    reverse: bool,
 ) -> Operands:
     dy, dlast = cotangents
-    dx, dstate = _launch(target, dy, dlast[:, ::-1], None, stage=stage.adjoint, reverse=not reverse)
+    dx, dstate = _launch(target, dy, dlast[:, ::-1], None, cascade=cascade.adjoint, reverse=not reverse)
     return dx, dstate[:, ::-1], None if operands[2] is None else level_gradients(dx, dy)
 
 

@@ -1,4 +1,4 @@
-"""Turns fixed coefficients into stages that are accurate in float32. All of it is float64, and cached."""
+"""Turns fixed coefficients into cascades that are accurate in float32. All of it is float64, and cached."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from mlxbridge.signal.coefficients import Frozen
-from mlxbridge.signal.iir.cascade import MAX_SECTIONS, Stage
+from mlxbridge.signal.iir.cascade import MAX_SECTIONS, Cascade
 from mlxbridge.signal.iir.factoring import (
     factor,
     hides_a_pole,
@@ -30,10 +30,10 @@ MAX_NOISE_GAIN = 64
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """Stages in series. `basis` relates their joined states to SciPy's, if the caller passes a state."""
+    """Cascades in series. `basis` relates their joined states to SciPy's, if the caller passes a state."""
 
     factors: np.ndarray
-    stages: tuple[Stage, ...]
+    cascades: tuple[Cascade, ...]
     basis: Basis | None
 
 
@@ -48,15 +48,15 @@ def design(coefficients: Frozen, stateful: bool) -> Design:
             return Design(factors, *_cascade(factors if stateful else quietest_order(factors)))
         biquads = factor(factors[0, 0], factors[0, 1])
         if biquads is not None and not (stateful and hides_a_pole(biquads)):
-            stages, basis = _cascade(biquads)
+            cascades, basis = _cascade(biquads)
             return Design(
-                factors, stages, _joined(basis, biquads, factors.shape[2] - 1) if stateful else None
+                factors, cascades, _joined(basis, biquads, factors.shape[2] - 1) if stateful else None
             )
     system, basis = dense_form(factors)
-    return Design(factors, (Stage(system),), basis)
+    return Design(factors, (Cascade(system),), basis)
 
 
-def _cascade(biquads: np.ndarray) -> tuple[tuple[Stage, ...], Basis]:
+def _cascade(biquads: np.ndarray) -> tuple[tuple[Cascade, ...], Basis]:
     # SciPy puts the whole gain in the first section, and for a narrow filter it can underflow float32.
     peaks = np.cumsum(log_gains(biquads), axis=0).max(axis=1)
     scales = np.exp2(np.append(np.clip(np.round(peaks[-1] - peaks[:-1]), -900, 900), [0]))
@@ -67,9 +67,9 @@ def _cascade(biquads: np.ndarray) -> tuple[tuple[Stage, ...], Basis]:
     basis = Basis(enter * scales, leave / scales)
     if noise_gain(biquads) > MAX_NOISE_GAIN:
         system, basis = orthonormalised(in_series(sections), basis)
-        return (Stage(system),), basis
+        return (Cascade(system),), basis
     starts = range(0, len(sections), MAX_SECTIONS)
-    return tuple(Stage.of(sections[i : i + MAX_SECTIONS]) for i in starts), basis
+    return tuple(Cascade.of(sections[i : i + MAX_SECTIONS]) for i in starts), basis
 
 
 def _joined(basis: Basis, biquads: np.ndarray, order: int) -> Basis:

@@ -96,12 +96,12 @@ def _parts_as_rows(values: Values) -> Values:
 def _run_design(plan: Design, x: mx.array, zi: Values, levels: mx.array | None, reverse: bool) -> Arrays:
     state = None if zi is None else _enter(plan, zi).astype(x.dtype)
     finals, start = [], 0
-    for i, stage in enumerate(plan.stages):
-        end = start + len(stage.system.b)
-        # The first stage subtracts one level, and the last adds the other.
-        used = (i == 0, i == len(plan.stages) - 1)
+    for i, cascade in enumerate(plan.cascades):
+        end = start + len(cascade.system.b)
+        # The first cascade subtracts one level, and the last adds the other.
+        used = (i == 0, i == len(plan.cascades) - 1)
         own = levels if levels is None or all(used) else mx.where(mx.array(used), levels, 0)
-        x, final = stage(x, None if state is None else state[:, start:end], own, reverse)
+        x, final = cascade(x, None if state is None else state[:, start:end], own, reverse)
         finals.append(final)
         start = end
     if state is None:
@@ -121,7 +121,7 @@ def _basis(plan: Design) -> Basis:
 
 
 def _enter(plan: Design, zi: Values) -> mx.array:
-    """The stages' state. A NumPy `zi` is rounded only afterwards."""
+    """The cascades' state. A NumPy `zi` is rounded only afterwards."""
     assert plan.basis is not None
     if isinstance(zi, np.ndarray):
         return as_float(zi @ plan.basis.enter, "zi", allow_complex=True)

@@ -151,8 +151,10 @@ def in_series(sections: Values) -> System:
 def dense_form(factors: Values) -> tuple[System, Basis]:
     """One monic transfer function `[1, 2, taps]`, or biquads `[count, 2, 3]`, as a single system."""
     if factors.shape[2] != 3:
+        # One axis at a time: under mx.vmap, the gradient of `factors[0, 0]` writes out of bounds.
+        b, a = factors[0]
         # Even in float64, the direct form's high powers are lost to rounding until a first pass tames it.
-        return orthonormalised(*orthonormalised(*_direct_form(factors[0, 0], factors[0, 1]), strides=()))
+        return orthonormalised(*orthonormalised(*_direct_form(b, a), strides=()))
     sections = coupled_sections(factors)
     form = in_series(sections), coupled_basis(sections)
     return form if len(factors) == 1 else orthonormalised(*form)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Literal
 
 import mlx.core as mx
@@ -143,7 +143,8 @@ def _steady_gain(b: Values, a: Values) -> Values:
     if library(b, a) is np:
         return (b.sum(axis=1) / a.sum(axis=1)).prod().item()
     above, below = (as_float(x.sum(axis=1), "filter", allow_complex=True) for x in (b, a))
-    return (above / below).prod()
+    # MLX has no second derivative of `prod`.
+    return reduce(operator.mul, mx.split(above / below, len(above)))
 
 
 def _there_and_back(run: Callable[..., mx.array], b: Values, a: Values, x: mx.array, edge: int) -> mx.array:
@@ -168,7 +169,7 @@ def _follower(b: Values, a: Values, length: int) -> Callable[..., mx.array]:
             y, start, _fixed_ringing, *arguments, reverse=reverse
         )
     impulse = (mx.arange(length) == 0).astype(mx.float32)[None]
-    return partial(following, response=_ringing(lambda b, a, x: Transfer(b, a)(x), b, a, impulse)[0])
+    return partial(following, response=_ringing(lambda b, a, x: Transfer(b, a)(x), b, a, impulse).reshape(-1))
 
 
 def _ringing(run: Callable[..., Values], b: Values, a: Values, impulse: Values) -> Values:
@@ -176,7 +177,8 @@ def _ringing(run: Callable[..., Values], b: Values, a: Values, impulse: Values) 
     size = max(b.shape[1], a.shape[1])
     y = 0 * impulse
     level = 1
-    for section in zip(b, a, strict=True):
+    for i in range(len(b)):
+        section = [side[i : i + 1].reshape(-1) for side in (b, a)]
         above, below = alike(*(padded(side, 0, size - side.size) for side in section))
         gain = above.sum() / below.sum()
         # (gain − b/a) / (1 − 1/z), in which the division leaves no remainder.

@@ -34,6 +34,11 @@ def unwindow(frames: mx.array, window: mx.array, gain: mx.array, hop: int, trimm
     return _UNWINDOW(frames, window, gain.reshape(1), hop=hop, trimmed=trimmed)[0]
 
 
+def overlap_add(frames: mx.array, window: mx.array, hop: int) -> mx.array:
+    """The sum of real `frames` [rows, count, width], each cut to the window and multiplied by it."""
+    return _SUM(frames, window, hop=hop)[0]
+
+
 def normaliser(gain: mx.array, energy: mx.array) -> mx.array:
     """What `unwindow` multiplies a sample by, given the summed squares of the windows over it."""
     return gain / mx.where(energy > LEAST_ENERGY, energy, 1)
@@ -94,11 +99,19 @@ def _overlap_add_portable(frames: mx.array, hop: int) -> mx.array:
     return mx.vjp(lambda x: _frame_portable(x, length=length, hop=hop)[0], [anywhere], [frames])[1][0]
 
 
+def _sum_portable(frames: mx.array, window: mx.array, *, hop: int) -> Arrays:
+    return (_overlap_add_portable(frames[:, :, : window.size] * window, hop),)
+
+
+def _sum_launch(target: Target, frames: mx.array, window: mx.array, *, hop: int) -> Arrays:
+    return (launch_overlap_add(target, frames, window, hop, (frames.shape[1] - 1) * hop + window.size),)
+
+
 def _unwindow_portable(
     frames: mx.array, window: mx.array, gain: mx.array, *, hop: int, trimmed: bool
 ) -> Arrays:
     length = window.size
-    sums = _overlap_add_portable(frames[:, :, :length] * window, hop)
+    (sums,) = _sum_portable(frames, window, hop=hop)
     energy = _overlap_add_portable(mx.broadcast_to(mx.square(window), (1, frames.shape[1], length)), hop)
     x = sums * normaliser(gain, energy)
     margin = length // 2 if trimmed else 0
@@ -115,4 +128,5 @@ def _unwindow_launch(
 
 
 _FRAME = Op("frame", _frame_portable, _frame_view, _frame_backward, batched=(0,))
-_UNWINDOW = Op("overlap_add", _unwindow_portable, _unwindow_launch, batched=(0,), float32=True, replay=True)
+_SUM = Op("overlap_add", _sum_portable, _sum_launch, batched=(0,), replay=True)
+_UNWINDOW = Op("unwindow", _unwindow_portable, _unwindow_launch, batched=(0,), float32=True, replay=True)

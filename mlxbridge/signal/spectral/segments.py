@@ -1,7 +1,7 @@
 """The arguments that SciPy's short-time functions share, checked once."""
 
 from collections.abc import Callable
-from math import isfinite
+from math import inf, isfinite
 from typing import Any, Literal, TypeAlias
 
 import mlx.core as mx
@@ -52,12 +52,12 @@ def checked_hop(noverlap: int | None, nperseg: int, default_overlap: int, sample
     return checked_points(hop, "nperseg − noverlap", samples)
 
 
-def segment_window(window: WindowLike, nperseg: int | None, samples: int) -> Window:
+def segment_window(window: WindowLike, nperseg: int | None, samples: float = inf) -> Window:
     """The window for one segment. A named one is shortened to fit the signal, with a warning."""
     length = _DEFAULT_LENGTH if nperseg is None else checked_length(nperseg)
     if is_named(window) and length > samples:
         warn(f"nperseg = {length} is greater than input length  = {samples}, using nperseg = {samples}")
-        length = samples
+        length = int(samples)
     taper = Window.of(window, length)
     if taper.length > samples:
         raise ValueError(f"window is longer than input signal: {taper.length} and {samples} samples.")
