@@ -6,6 +6,7 @@ from functools import cache
 
 import mlx.core as mx
 
+from mlxbridge.msl import GPU
 from mlxbridge.op import tracer
 
 # MLX reads this once too.
@@ -15,11 +16,11 @@ _FIRST_ROUNDING_GENERATION = 17  # of Apple's GPUs: that of the M5
 
 def on_gpu() -> bool:
     """Never while a function is converted, since its graph must be the same on every machine."""
-    return tracer.get() is None and mx.default_device().type == mx.gpu
+    return tracer.get() is None and mx.default_device().type == mx.DeviceType.gpu
 
 
 def on_metal() -> bool:
-    return on_gpu() and mx.metal.is_available()
+    return on_gpu() and GPU == "metal"
 
 
 def rounds_products() -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.common.device import on_gpu as on_gpu
 from mlxbridge.selftest.case import Case, doubled
 
 # "check" is awkward, and just large enough to launch every kernel. Nothing was tuned to "clips".
@@ -75,10 +76,6 @@ class Row:
             tolerance=self.tolerance,
             slope=partial(self.slope, ORACLES) if self.slope else None,
         )
-
-
-def on_gpu() -> bool:
-    return mx.default_device().type == mx.gpu
 
 
 @lru_cache(maxsize=8)
