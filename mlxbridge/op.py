@@ -9,7 +9,8 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from mlxbridge.msl import CannotLaunch, Target, choose_target, current_backend
+from mlxbridge.arrays import alias
+from mlxbridge.msl import CannotLaunch, Target, choose_target, current_backend, outside_transforms
 
 Arrays = tuple[mx.array, ...]
 Operands = Sequence[mx.array | None]
@@ -143,7 +144,13 @@ def _bind(op: Op, target: Target, count: int, present: tuple[int, ...], /, **sta
 
     body = _kernel_or_portable(op.name, target, kernel, portable)
     batched = [at for at, i in enumerate(present) if i in op.batched]
-    return _with_rules(body, portable, cache(gradient) if op.backward else _differentiated, _jvp, batched)
+    run = _with_rules(body, portable, cache(gradient) if op.backward else _differentiated, _jvp, batched)
+
+    def run_on_cpu(*arrays: mx.array) -> Arrays:
+        """The rules' own nodes would be a large part of a small call."""
+        return tuple(map(alias, body(*arrays))) if outside_transforms() else run(*arrays)
+
+    return run_on_cpu if target == "cpu" else run
 
 
 def _kernel_or_portable(name: str, target: Target, kernel: Form, portable: Form) -> Form:

@@ -241,6 +241,14 @@ def test_vmap_over_a_batch_operand_ends_on_the_kernel(target):
     assert ran[-1] == ("ssm_step", target)
 
 
+def test_an_update_in_place_never_reaches_the_operand(target):
+    unchanged = Op("unchanged", lambda x: (x,), lambda _, x: (x,))
+    x = SQUARE_TIMES(None, mx.ones(9), mx.ones(9))[0]
+    (y,) = unchanged(x)
+    y += 1
+    assert (x.tolist(), y.tolist()) == ([1] * 9, [2] * 9)
+
+
 def test_the_backend_is_per_thread():
     def path():
         with recording() as ran:

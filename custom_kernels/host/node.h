@@ -113,13 +113,23 @@ class Node : public mx::Primitive {
 
 }  // namespace msl::detail
 
-// Python calls these three, and holds its lock meanwhile.
+// Python calls these, and holds its lock meanwhile.
 
 MSL_EXPORT void msl_connect(size_t instance_offset, int64_t messenger) {
   namespace detail = msl::detail;
   detail::instance_offset = instance_offset;
   // Never released: its Python function could not be, once the interpreter has gone.
   detail::messenger = (new std::shared_ptr(detail::array_in(messenger).primitive_ptr()))->get();
+}
+
+// Whether this thread is inside any transform: only there does an array that is marked as a tracer count as one.
+MSL_EXPORT bool msl_in_transform() {
+  static const mlx::core::array* const probe = [] {
+    auto* marked = new mlx::core::array(0);
+    marked->set_tracer(true);
+    return marked;
+  }();
+  return probe->is_tracer();
 }
 
 // `numbers` holds the mode, whether inputs must be row-contiguous, the counts of inputs, outputs, cores and

@@ -3,7 +3,7 @@
 from mlxbridge.msl.builtin import Kernel
 from mlxbridge.msl.dropin import MetalKernel, metal_kernel, patch_metal_kernel, tracing_kernels
 from mlxbridge.msl.generated import Definition
-from mlxbridge.msl.node import CORES
+from mlxbridge.msl.node import CORES, outside_transforms
 from mlxbridge.msl.target import GPU, Target, backend, choose_target, current_backend
 from mlxbridge.msl.toolchain import CannotLaunch
 
@@ -19,6 +19,7 @@ __all__ = [
     "choose_target",
     "current_backend",
     "metal_kernel",
+    "outside_transforms",
     "patch_metal_kernel",
     "tracing_kernels",
 ]

@@ -3,7 +3,7 @@
 import ctypes
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache
 from typing import NoReturn
@@ -53,7 +53,7 @@ def _connected_library() -> ctypes.PyDLL:
     library = load_library()
     library.msl_connect.argtypes = ctypes.c_size_t, ctypes.py_object
     library.msl_define.restype = ctypes.c_void_p
-    library.msl_add_node.restype = ctypes.c_bool
+    library.msl_add_node.restype = library.msl_in_transform.restype = ctypes.c_bool
     library.msl_connect(instance_offset(), extension.messenger(_raise))
     return library
 
@@ -75,6 +75,32 @@ def _check_nodes() -> bool:
     except KernelError as error:
         return (y.shape, y.dtype) == ((2, 3), mx.float16) and "no derivative" in str(error)
     return False
+
+
+@assumption("when an array counts as a tracer")
+def _check_tracing() -> bool:
+    answers = []
+
+    def ask(x: mx.array) -> mx.array:
+        answers.append(_connected_library().msl_in_transform())
+        return x
+
+    x = mx.array([0.0])
+    mx.vjp(ask, [x], [x])
+    mx.jvp(ask, [x], [x])
+    mx.vmap(ask)(x)
+    return answers == [True] * 3
+
+
+def outside_transforms() -> bool:
+    """Whether this thread is known to be in no transform. Before any kernel is built, it is not known."""
+    return bool(_defined) and not _in_transform()()
+
+
+@cache
+def _in_transform() -> Callable[[], bool]:
+    _check_tracing()
+    return _connected_library().msl_in_transform
 
 
 def load_build(

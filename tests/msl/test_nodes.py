@@ -207,6 +207,7 @@ def export_in_another_order(callback, *_):
         (tracers._check_errors, (mx, "eval", refuse_in_other_words), "refuses to evaluate"),
         (tracers._check_errors, (mx, "async_eval", lambda _: None), "refuses to evaluate"),
         (kernel_text._check_text, (mx, "export_function", export_in_another_order), "generates and exports"),
+        (node._check_tracing, (mx, "vmap", lambda f: f), "counts as a tracer"),
         (node._check_nodes, (mx, "vjp", refuse_in_other_words), "adds a node"),
     ],
 )
