@@ -23,6 +23,7 @@ FRAMES = {"window": WINDOW[56:-56], "win_length": 400, "floor": 1e-3}
 MORE = {
     "ops.fake_quantize": {"scale": np.array([0.3, 0.4]), "axis": 0},
     "signal.sosfilt": {"zi": normal(4, 1, 2)},
+    "signal.sosfilt, 4 learnt sections": {"zi": normal(4, 2, 2)},
     "signal.sosfilt_varying": {"zi": normal(4, 2, 2)},
     "signal.lfilter": {"zi": normal(2, 4)},
     "signal.sosfiltfilt": {"padlen": 20},
@@ -64,7 +65,7 @@ def call_of(row):
     library = SimpleNamespace(fixed=OURS.fixed, **{package: SimpleNamespace(**{name: spy})})
     row.call(library, *row.inputs("check"))
     calls[0].apply_defaults()
-    arguments = calls[0].arguments | MORE.get(row.function, {})
+    arguments = calls[0].arguments | MORE.get(row.name, MORE.get(row.function, {}))
     if "state" in arguments and arguments["state"] is None:
         arguments["state"] = wide(function(**arguments)[-1])
     return function, arguments

@@ -185,9 +185,11 @@ def test_a_fast_real_pole_does_not_spoil_a_slow_one(band, path):
 def test_random_designs_whose_coefficients_are_traced(path):
     x = np.float32(noise(20_000))
     with on_path(path):
+        compiled = mx.compile(lambda sos: signal.sosfilt(sos, x))
         for sos in map(np.float32, random_designs(60)):
-            y = mx.vmap(lambda sos: signal.sosfilt(sos, x))(mx.array(sos[None]))[0]
-            assert_close(y, scipy.sosfilt(np.float64(sos), np.float64(x)), 2e-5, str(sos))
+            mapped = mx.vmap(lambda sos: signal.sosfilt(sos, x))(mx.array(sos[None]))[0]
+            for y in (compiled(mx.array(sos)), mapped):
+                assert_close(y, scipy.sosfilt(np.float64(sos), np.float64(x)), 2e-5, str(sos))
 
 
 def test_a_transfer_function_that_float32_would_make_unstable():

@@ -16,6 +16,10 @@ from mlxbridge import signal
         both(
             "long window", lambda s, x: s.savgol_filter(x, 601, 4), noise((2, 3000)), paths=["cpu", "coreml"]
         ),
+        both(
+            "several tiles", lambda s, x: s.savgol_filter(x, 160, 2), noise((2, 3500)), ops=["between_edges"]
+        ),
+        both("nothing but edges", lambda s, x: s.savgol_filter(x, 2, 1), noise(2), ops=["between_edges"]),
         both("one sample", lambda s, x: s.savgol_filter(x, 1, 0), noise(5)),
         both(
             "constant",

@@ -8,6 +8,8 @@ import scipy.signal
 from mlxbridge.selftest.rows.row import Row, Size, noise, noises, signals, signals_shape
 
 SOS = scipy.signal.butter(8, 0.2, output="sos")
+# The same with a gain of one in each section, so that its coefficients are of one size.
+BALANCED = np.hstack([SOS[:, :3] * (SOS[:, 3:].sum(1) / SOS[:, :3].sum(1))[:, None], SOS[:, 3:]])
 B, A = scipy.signal.butter(4, 0.2)
 B2, A2 = scipy.signal.butter(2, 0.2)
 SHORT = scipy.signal.firwin(101, 0.2)
@@ -53,6 +55,12 @@ def _convolved_twice(m: Any, x: Any) -> Any:
 
 _FILTERS = [
     Row("signal.sosfilt, 4 sections", long_signals, lambda m, x: m.signal.sosfilt(m.fixed(SOS), x)),
+    Row(
+        "signal.sosfilt, 4 learnt sections",
+        lambda size: [*signals(size), BALANCED.astype(np.float32)],
+        lambda m, x, sos: m.signal.sosfilt(sos, x),
+        oracle=lambda m, x, sos: m.signal.sosfilt(sos / sos[:, 3:4], x),
+    ),
     Row("signal.sosfiltfilt", signals, lambda m, x: m.signal.sosfiltfilt(m.fixed(SOS), x)),
     Row("signal.lfilter, order 4", signals, lambda m, x: m.signal.lfilter(m.fixed(B), m.fixed(A), x)),
     Row(

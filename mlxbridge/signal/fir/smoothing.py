@@ -9,17 +9,25 @@ from typing import Literal
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.common.entry import entry_point
 from mlxbridge.common.limits import at_most
 from mlxbridge.common.sums import long_sum
-from mlxbridge.common.tables import cached
+from mlxbridge.common.tables import cached, integers
+from mlxbridge.msl import Kernel, Target
+from mlxbridge.op import Arrays, Op
+from mlxbridge.signal.coefficients import Frozen
 from mlxbridge.signal.extension import extend
 from mlxbridge.signal.fir.convolution import oaconvolve
-from mlxbridge.signal.rows import signal_rows
+from mlxbridge.signal.fir.polyphase import Rate, polyphase
+from mlxbridge.signal.rows import is_complex, signal_rows
 
 _MODES = {"mirror": "reflect", "constant": "constant", "nearest": "edge", "wrap": "wrap"}
 _MAX_WINDOW, _MAX_ORDER = 1 << 18, 32
+
+_KERNEL = Kernel("signal/fir/between_edges", inputs=("x", "taps", "lead", "first", "last"), outputs=("y",))
+_MOST_TAPS = 160  # more are quicker by FFT
+_THREADS, _TILE = 128, 1152
 
 
 @entry_point("x", "cval")
@@ -71,13 +79,14 @@ def savgol_filter(
     if mode != "interp":
         extended = extend(rows, length - 1 - half, half, _MODES[mode], cval)
         return restore(oaconvolve(extended, taps, "valid", axes=1))
-    middle = oaconvolve(rows, taps, "valid", axes=1)[:, 1 - length % 2 :]
     ends = mx.stack([rows[:, :length], rows[:, -length:]], axis=1)
     # Sums of products, since a GPU's matrix units would round an offset that has to cancel.
     polynomials = long_sum(ends[:, :, None] * fit)[..., None]
     first = (polynomials[:, 0] * first_values).sum(axis=1)
     last = (polynomials[:, 1] * last_values).sum(axis=1)
-    return restore(mx.concatenate([first, middle, last], axis=1))
+    if is_complex(rows) or not 1 < length <= _MOST_TAPS:
+        return restore(_between_edges(rows, first, last, taps=Frozen.of(taps))[0])
+    return restore(_OP(rows, first, last, taps=Frozen.of(taps))[0])
 
 
 @cached
@@ -97,3 +106,40 @@ def _tables(
     halves = values[:, :half], values[:, length - half :]
     first, last = (as_float(part, "delta") for part in halves)
     return taps, as_float(basis.T, "window_length"), first, last
+
+
+def _between_edges(x: mx.array, first: mx.array, last: mx.array, *, taps: Frozen) -> Arrays:
+    """The filtered rows, with `first` and `last` in place of the outputs near their ends."""
+    middle = oaconvolve(x, taps.thaw(), "valid", axes=1)[:, 1 - taps.shape[1] % 2 :]
+    return (mx.concatenate([first, middle, last], axis=1),)
+
+
+@cached
+def _reversed(taps: Frozen) -> mx.array:
+    return as_float(taps.thaw()[0, ::-1], "taps")
+
+
+def _launch(target: Target, x: mx.array, first: mx.array, last: mx.array, *, taps: Frozen) -> Arrays:
+    # A GPU's threads take an odd number of outputs each, so that they read from different banks.
+    template = {"TILE": _TILE, "MOST_TAPS": _MOST_TAPS, "EACH": 32 if target == "cpu" else _TILE // _THREADS}
+    (y,) = _KERNEL(
+        target,
+        [x, _reversed(taps), integers((taps.shape[1] - 1) // 2), first, last],
+        [(x.shape, mx.float32)],
+        groups=(len(x) * ceil_div(x.shape[1], _TILE), 1, 1),
+        threads=_THREADS,
+        template=template,
+    )
+    return (y,)
+
+
+def _backward(
+    target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays, *, taps: Frozen
+) -> Arrays:
+    (dy,), count = cotangents, taps.shape[1]
+    half = count // 2
+    rate = Rate(1, 1, count % 2 - 1, dy.shape[1])
+    return polyphase(dy[:, half:-half], taps.thaw()[0, ::-1], rate), dy[:, :half], dy[:, -half:]
+
+
+_OP = Op("between_edges", _between_edges, _launch, _backward, batched=(0, 1, 2), replay=True)

@@ -45,7 +45,7 @@ def design(coefficients: Frozen, stateful: bool) -> Design:
     if factors.dtype.kind == "f" and np.isfinite(factors).all():
         if factors.shape[2] == 3:
             # The caller's state belongs to the sections in the caller's order.
-            return Design(factors, *_cascade(factors if stateful else quietest_order(factors)))
+            return Design(factors, *_cascade(factors if stateful else factors[quietest_order(factors)]))
         biquads = factor(factors[0, 0], factors[0, 1])
         if biquads is not None and not (stateful and hides_a_pole(biquads)):
             cascades, basis = _cascade(biquads)

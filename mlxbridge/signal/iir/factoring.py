@@ -7,7 +7,9 @@ from itertools import accumulate
 import numpy as np
 
 from mlxbridge.signal.coefficients import Values, library
-from mlxbridge.signal.iir.statespace import constant_like, settled
+from mlxbridge.signal.iir.statespace import constant_like
+
+GRID = 65  # frequencies at which gains are weighed, besides the resonances
 
 
 def factor(b: np.ndarray, a: np.ndarray) -> np.ndarray | None:
@@ -19,7 +21,8 @@ def factor(b: np.ndarray, a: np.ndarray) -> np.ndarray | None:
         return None
     # A leading tap that is zero but for rounding would put a root near infinity.
     delay = int(np.argmax(np.abs(b) > 1e-14 * np.abs(b).max()))
-    biquads = quietest_order(_paired(_quadratics(b[delay:], delay), _quadratics(a, 0), len(a) % 2 == 0))
+    biquads = _paired(_quadratics(b[delay:], delay), _quadratics(a, 0), len(a) % 2 == 0)
+    biquads = biquads[quietest_order(biquads)]
     biquads[0, 0] *= b[delay]
     for side, wanted in enumerate((b, a)):
         product = reduce(np.convolve, biquads[:, side])[: len(wanted)]
@@ -89,7 +92,7 @@ def log_gains(biquads: Values) -> Values:
     a0, a1, a2 = (biquads[:, 1, k] for k in range(3))
     radii = xp.sqrt(xp.maximum(a2 / a0, 1e-30))
     resonances = xp.clip(((1 - abs(a1 / a0) + a2 / a0) - (1 - radii) ** 2) / (2 * radii), 0, 1)
-    grid = np.cos(np.linspace(0, np.pi, 65))
+    grid = np.cos(np.linspace(0, np.pi, GRID))
     gaps = xp.concatenate([constant_like(1 - abs(grid), biquads), resonances])
     sides = xp.where(xp.concatenate([constant_like(-grid, biquads), a1 / a0]) > 0, -1.0, 1.0)
 
@@ -114,23 +117,15 @@ def noise_gain(biquads: np.ndarray) -> float:
 
 
 def quietest_order(biquads: Values) -> Values:
-    """The sections, each chosen in turn for the least noise gain."""
-    return in_order(biquads, quietest_choices(biquads))
-
-
-def quietest_choices(biquads: Values) -> Values:
-    """That order as a boolean matrix, with a row for each turn."""
-    xp, gains = library(biquads), log_gains(settled(biquads))
+    """The places of the sections, each chosen in turn for the least noise gain."""
+    xp, gains = library(biquads), log_gains(biquads)
     total = gains.sum(axis=0)
-    done, taken, choices = xp.zeros_like(total), xp.zeros(len(gains)) > 0, []
+    done = xp.zeros_like(total)
+    taken = xp.zeros(len(gains)) > 0
+    order = []
     for _ in range(len(gains)):
-        costs = xp.where(taken, xp.inf, _log_noise_gains(done + gains, total))
-        choices.append(xp.arange(len(gains)) == costs.argmin())
-        done = done + (choices[-1][:, None] * gains).sum(axis=0)
-        taken = taken | choices[-1]
-    return xp.stack(choices)
-
-
-def in_order(biquads: Values, choices: Values) -> Values:
-    """Not a gather, through whose gradient MLX cannot push a tangent."""
-    return library(biquads).where(choices[..., None, None], biquads, 0).sum(axis=1)
+        order.append(xp.where(taken, xp.inf, _log_noise_gains(done + gains, total)).argmin())
+        chosen = xp.arange(len(gains)) == order[-1]
+        done = done + (chosen[:, None] * gains).sum(axis=0)
+        taken = taken | chosen
+    return xp.stack(order)

@@ -13,8 +13,8 @@ from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, known, 
 from mlxbridge.signal.iir.basis import change_basis, product, with_residue
 from mlxbridge.signal.iir.blocked import blocks_of, run_blocks
 from mlxbridge.signal.iir.cascade import level_gradients
-from mlxbridge.signal.iir.design import MAX_NOISE_GAIN, Design, design
-from mlxbridge.signal.iir.factoring import in_order, noise_gain, quietest_choices, quietest_order
+from mlxbridge.signal.iir.design import Design, design
+from mlxbridge.signal.iir.ordering import quietly_ordered
 from mlxbridge.signal.iir.statespace import LARGEST, Basis, dense_form
 from mlxbridge.signal.iir.varying import run_sections
 
@@ -51,19 +51,7 @@ def _as_sections(factors: mx.array, stateful: bool) -> mx.array | None:
     # Without a kernel, a few matrix products are quicker than a scan, and conversion folds their matrices.
     if (tracer.get() is not None or current_backend() == "portable") and has_values(factors):
         return None
-    if len(factors) == 1:
-        return factors
-    values = known(factors)
-    if values is None:
-        return factors if stateful else quietest_order(factors)
-    if not np.isfinite(values).all():
-        return factors
-    choices = np.eye(len(values), dtype=bool) if stateful else quietest_choices(values)
-    return (
-        in_order(factors, mx.array(choices))
-        if noise_gain(in_order(values, choices)) <= MAX_NOISE_GAIN
-        else None
-    )
+    return quietly_ordered(factors, stateful)
 
 
 def _run_sections(
