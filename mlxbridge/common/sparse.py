@@ -85,7 +85,8 @@ def _rectangular(matrix: SparseMatrix) -> tuple[mx.array, mx.array]:
     rows = matrix.compressed_rows()
     lengths = np.diff(rows.indptr)
     filled = np.arange(lengths.max(initial=1)) < lengths[:, None]
-    columns, weights = np.full(filled.shape, rows.shape[1], np.int32), np.zeros(filled.shape, np.float32)
+    columns = np.full(filled.shape, rows.shape[1], np.int32)
+    weights = np.zeros(filled.shape, np.float32)
     columns[filled], weights[filled] = rows.indices, rows.data
     return mx.array(columns.T), mx.array(weights.T)
 

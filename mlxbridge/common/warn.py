@@ -6,7 +6,8 @@ import warnings
 
 def warn(message: str) -> None:
     """Warn from the user's own line, however many of our functions lie between."""
-    level, frame = 2, sys._getframe(1)
+    level = 2
+    frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("mlxbridge."):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)

@@ -69,7 +69,8 @@ def envelope(x: ArrayLike, axis: int = -1) -> mx.array:
 
 def _bins(low: float, high: float) -> range:
     """The bins between two positions on the spectrum, or the one nearest to them."""
-    first, last = ceil(low * (1 - _EDGE_SLACK)), floor(high * (1 + _EDGE_SLACK))
+    first = ceil(low * (1 - _EDGE_SLACK))
+    last = floor(high * (1 + _EDGE_SLACK))
     if first > last:
         first = last = last if low - last <= first - high else first
     return range(first, last + 1)

@@ -61,7 +61,8 @@ def _columns(codebook: mx.array, cosine: bool) -> mx.array:
 
 
 def _portable(x: mx.array, codebook: mx.array, *, cosine: bool) -> Arrays:
-    x, codes = x.astype(mx.float32), _columns(codebook, cosine)
+    x = x.astype(mx.float32)
+    codes = _columns(codebook, cosine)
     lengths = mx.array(0.0)
     if not cosine:
         # |c|² − 2x·c cancels badly far from the origin, so move the origin into the codes' bounding box.
@@ -89,7 +90,8 @@ def _launch(target: Target, x: mx.array, codebook: mx.array, *, cosine: bool) ->
     tile = 256 if codes.shape[1] > 128 else 32
     codes = mx.pad(codes, [(0, 0), (0, -codes.shape[1] % tile)], constant_values=mx.nan)
     rows_at_once = 4 if target == "cpu" else 8
-    row_groups, tiles = ceil_div(x.shape[0], rows_at_once), codes.shape[1] // tile
+    row_groups = ceil_div(x.shape[0], rows_at_once)
+    tiles = codes.shape[1] // tile
     # Few rows cannot fill the device, so then several groups share the codebook between them.
     shares = min(tiles, max(_ENOUGH_GROUPS // row_groups, 1))
     shape = (x.shape[0], shares)

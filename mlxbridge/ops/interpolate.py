@@ -47,7 +47,8 @@ def _weights(length: int, size: int, mode: str, align_corners: bool) -> Any:
     # Positions are exact fractions: float32 cannot place a sample within a long signal.
     outputs = np.arange(size, dtype=np.int64)
     if align_corners:
-        numerators, denominator = outputs * (length - 1), max(size - 1, 1)
+        numerators = outputs * (length - 1)
+        denominator = max(size - 1, 1)
     else:
         numerators, denominator = (2 * outputs + 1) * length - size, 2 * size
     left, remainder = np.divmod(np.clip(numerators, 0, (length - 1) * denominator), denominator)

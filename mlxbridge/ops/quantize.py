@@ -98,7 +98,8 @@ def _covering_scale(x: mx.array, bits: int) -> mx.array:
 
 def _portable(x: mx.array, scale: mx.array | None, *, bits: int, clipped: bool) -> Arrays:
     scale = _covering_scale(x, bits) if scale is None else scale
-    wide, limit = x.astype(mx.float32), _top_level(bits)
+    wide = x.astype(mx.float32)
+    limit = _top_level(bits)
     ratio = mx.minimum(mx.abs(wide) / scale, limit)
     whole = mx.floor(ratio)
     # floor(ratio + 0.5) would round 0.49999997 up.

@@ -39,7 +39,8 @@ def padded(values: Values, before: int, after: int) -> Values:
     """`values` with zeros at the ends of the last axis."""
     if not (before or after):
         return values
-    xp, batch = library(values), values.shape[:-1]
+    xp = library(values)
+    batch = values.shape[:-1]
     first, last = (xp.zeros((*batch, count), values.dtype) for count in (before, after))
     return xp.concatenate([first, values, last], axis=-1)
 

@@ -153,10 +153,12 @@ class Synthesis(Step):
             raise ValueError(f"the spectra have {x.shape[2]} bins, but nfft = {self.size} makes {self.bins}")
         check_length("noverlap", done, (len(x), count * self.bins))
         check_values("nfft", len(x) * count * self.size, x.size)
-        windows, counts = mx.broadcast_to(self.window, (1, count, self.window.size)), []
+        windows = mx.broadcast_to(self.window, (1, count, self.window.size))
+        counts = []
         if self.lead:
             begun, seen = has_begun(state[2], count, self.lead)
-            windows, counts = mx.where(begun[..., None], windows, 0), [seen]
+            windows = mx.where(begun[..., None], windows, 0)
+            counts = [seen]
 
         def added(frames: mx.array, earlier: mx.array) -> mx.array:
             total = done + earlier.shape[1]

@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.accuracy import error_of, on_host
-from mlxbridge.selftest.rows.row import on_gpu
+from mlxbridge.common.device import on_gpu
 
 ON_GPU = on_gpu()
 

@@ -4,7 +4,8 @@ from math import prod
 
 import numpy as np
 
-from mlxbridge.selftest.rows.row import Row, Size, noise, noises, on_gpu, signals, signals_shape
+from mlxbridge.common.device import on_gpu
+from mlxbridge.selftest.rows.row import Row, Size, noise, noises, signals, signals_shape
 
 
 def stage_inputs(count: int, n: int) -> list[np.ndarray]:

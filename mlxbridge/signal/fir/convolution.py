@@ -176,7 +176,8 @@ def _convolve(
     kept = _kept(first.shape, second.shape, mode, axes)
     if first.size < second.size:
         first, second = second, first
-    signal, taps = as_float(first, "in1", allow_complex=True), unrounded(second, "in2")
+    signal = as_float(first, "in1", allow_complex=True)
+    taps = unrounded(second, "in2")
     # Like a Python number, a NumPy filter leaves the precision to the signal.
     dtype = mx.float32 if isinstance(second, mx.array) and second.dtype != signal.dtype else signal.dtype
     shared = all(axis in axes or size == 1 for axis, size in enumerate(taps.shape))

@@ -44,7 +44,8 @@ def _in_blocks(a: Values, b: Values, axes: Axes, split: Axes) -> mx.array:
     # The blocks become a batch axis just before `axis`.
     count = ceil_div(length, step)
     whole_steps = excerpt(_as_mlx(long).swapaxes(axis, -1), 0, count * step).swapaxes(axis, -1)
-    blocks, short = mx.unflatten(whole_steps, axis, (count, step)), library(short).expand_dims(short, axis)
+    blocks = mx.unflatten(whole_steps, axis, (count, step))
+    short = library(short).expand_dims(short, axis)
     pieces = _in_blocks(blocks, short, tuple(i + (i >= axis) for i in axes), rest)
     pieces = mx.moveaxis(mx.moveaxis(pieces, axis, -1), axis, -1)
     frames = pieces.reshape(-1, *pieces.shape[-2:])

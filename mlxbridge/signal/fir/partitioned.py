@@ -44,7 +44,8 @@ def _portable(
 
 def _parts(taps: Values) -> Values:
     """The spectrum of each block of taps. The last block has room for one more."""
-    xp, count = library(taps), ceil_div(taps.size - 1, _BLOCK)
+    xp = library(taps)
+    count = ceil_div(taps.size - 1, _BLOCK)
     whole = padded(taps, 0, count * _BLOCK + 1 - taps.size)
     extra = padded(whole[-1:], count - 1, 0)[:, None]
     blocks = xp.concatenate([whole[:-1].reshape(count, _BLOCK), extra], axis=1)

@@ -102,7 +102,8 @@ def _reach(taps: mx.array | None, fixed: Frozen | None, rate: Rate) -> int:
 def _portable(
     x: mx.array, taps: mx.array | None, *, fixed: Frozen | None, rate: Rate, contain_nan: bool = True
 ) -> Arrays:
-    rows, reach = x.shape[0], _reach(taps, fixed, rate)
+    rows = x.shape[0]
+    reach = _reach(taps, fixed, rate)
     block, hop = _block(rate, _PORTABLE_STRIP)
     bank, band = _bank(taps, fixed, rate, block, _PORTABLE_STRIP)
     blocks = ceil_div(rate.size, block)
@@ -123,7 +124,8 @@ def _portable(
 
 def _contained(windows: mx.array, weights: mx.array, leads: mx.array, reach: int) -> mx.array:
     """`windows @ weights`, in which an output sees a NaN only in the `reach` samples from its lead."""
-    finite, width = mx.isfinite(windows), windows.shape[2]
+    finite = mx.isfinite(windows)
+    width = windows.shape[2]
     faults = excerpt(mx.cumsum((~finite).astype(mx.float32), axis=2), -1, width)
     before, through = (
         mx.take_along_axis(faults, mx.clip(leads + shift, 0, width)[:, None], axis=2) for shift in (0, reach)
@@ -133,7 +135,8 @@ def _contained(windows: mx.array, weights: mx.array, leads: mx.array, reach: int
 
 def _windows(x: mx.array, starts: np.ndarray, width: int, hop: int, blocks: int) -> mx.array:
     """`[strips, rows * blocks, width]`: the samples from each start on, in every block."""
-    first, length = int(starts[0]), int(starts[-1] - starts[0]) + width
+    first = int(starts[0])
+    length = int(starts[-1] - starts[0]) + width
     lines = frame(excerpt(x, first, first + (blocks - 1) * hop + length), length, hop).flatten(0, 1)
     if len(starts) == 1:
         return lines[None]

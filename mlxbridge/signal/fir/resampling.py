@@ -224,7 +224,8 @@ def _filter_extended(
     if mode == "constant" and not isinstance(cval, mx.array) and cval == 0:
         return polyphase(x, taps, rate)
     last = ((rate.size - 1) * rate.down + rate.offset) // rate.up
-    before, after = (taps.shape[0] - 1) // rate.up, max(last + 1 - x.shape[1], 0)
+    before = (taps.shape[0] - 1) // rate.up
+    after = max(last + 1 - x.shape[1], 0)
     shifted = rate._replace(offset=rate.offset + before * rate.up)
     return polyphase(extend(x, before, after, mode, cval) if x.size else x, taps, shifted)
 
@@ -263,7 +264,8 @@ def _coefficients_of(system: Any) -> tuple[np.ndarray, ...]:
 
     if not isinstance(system, dlti):
         raise ValueError(f"invalid ftype {system!r}: it must be 'iir', 'fir' or a dlti system")
-    roots, ratio = system.to_zpk(), system.to_tf()
+    roots = system.to_zpk()
+    ratio = system.to_tf()
     if len(roots.poles) == 0:
         return (ratio.num / ratio.den,)
     if np.iscomplex(roots.poles).any() or np.iscomplex(roots.gain):

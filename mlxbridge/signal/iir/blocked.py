@@ -30,7 +30,8 @@ class Blocks(NamedTuple):
 def blocks_of(system: System, length: int) -> Blocks:
     """The matrices for rows of `length` samples, formed in the system's precision."""
     a, b, c, d = system
-    xp, powers = library(a), Powers(a)
+    xp = library(a)
+    powers = Powers(a)
     size = min(1 << _CHUNK_BITS, length)
     doublings = ((length - 1) // size).bit_length()
     responses = powers.orbit(c, size)

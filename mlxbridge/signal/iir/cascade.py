@@ -69,7 +69,8 @@ class Cascade:
     @cached_property
     def summary_tables(self) -> Arrays:
         """The `weights` and `across` that the summary kernel describes."""
-        powers, b = Powers(self.system.a), self.system.b
+        powers = Powers(self.system.a)
+        b = self.system.b
         weights = Powers(powers[_SIDE].T).orbit(b, _SIDE)[::-1].reshape(_SIDE, -1, 2).swapaxes(0, 1)
         across = [*(powers[k] for k in range(_SIDE - 1, 0, -1)), np.eye(len(b)), powers[_TILE]]
         return mx.array(np.ascontiguousarray(weights)), mx.array(np.array(across))

@@ -62,7 +62,8 @@ def _cascade(biquads: np.ndarray) -> tuple[tuple[Cascade, ...], Basis]:
     scales = np.exp2(np.append(np.clip(np.round(peaks[-1] - peaks[:-1]), -900, 900), [0]))
     balanced = biquads.copy()
     balanced[:, 0] *= (scales / np.append([1], scales[:-1]))[:, None]
-    sections, scales = coupled_sections(balanced), np.repeat(scales, 2)
+    sections = coupled_sections(balanced)
+    scales = np.repeat(scales, 2)
     enter, leave = coupled_basis(sections)
     basis = Basis(enter * scales, leave / scales)
     if noise_gain(biquads) > MAX_NOISE_GAIN:

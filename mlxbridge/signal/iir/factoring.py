@@ -56,7 +56,8 @@ def _roots(polynomial: np.ndarray) -> np.ndarray:
     mean = -polynomial[1] / polynomial[0] / (len(polynomial) - 1) if len(polynomial) > 1 else 0
     if not 0.75 < abs(mean) < 1.25 or polynomial[-1] == 0:
         return np.roots(polynomial)
-    centre, shifted = round(mean), [Fraction(value) for value in polynomial]
+    centre = round(mean)
+    shifted = [Fraction(value) for value in polynomial]
     for end in range(len(shifted), 1, -1):
         shifted[:end] = accumulate(shifted[:end], lambda total, value: centre * total + value)
     return np.roots(np.array(shifted, np.float64)) + centre
@@ -118,7 +119,8 @@ def noise_gain(biquads: np.ndarray) -> float:
 
 def quietest_order(biquads: Values) -> Values:
     """The places of the sections, each chosen in turn for the least noise gain."""
-    xp, gains = library(biquads), log_gains(biquads)
+    xp = library(biquads)
+    gains = log_gains(biquads)
     total = gains.sum(axis=0)
     done = xp.zeros_like(total)
     taken = xp.zeros(len(gains)) > 0

@@ -1,5 +1,6 @@
 """One second-order section whose coefficients are arrays: they may be traced, and differ by row and frame."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -26,6 +27,7 @@ _SEGMENT = 128  # the most samples that a thread runs through, in which the roun
 _COLUMNS, _GRADIENT_COLUMNS = 32, 16  # samples staged at once; a gradient stages three arrays
 _RUN = 32  # maps that a GPU's thread takes in turn
 _TILE = 64
+_FEW_SEGMENTS = 4
 _UNUSED = ((4,), mx.float32)
 
 _Maps = tuple[mx.array, mx.array]
@@ -193,7 +195,14 @@ def _backward(
     assert sos is not None and x is not None
     dy, dlast = cotangents
     dx, dzi, shares = _Pass(target, not reverse, adjoint=True)(sos, residue, dy, dlast, x, outputs[0])
-    return long_sum(shares.reshape(*sos.shape[:2], -1, 6), axis=2), None, dx, dzi
+    return _by_frame(shares.reshape(*sos.shape[:2], -1, 6)), None, dx, dzi
+
+
+def _by_frame(shares: mx.array) -> mx.array:
+    """The sum over each frame's segments. A GPU's reductions are made for long axes, so a few are added."""
+    if shares.shape[2] > _FEW_SEGMENTS:
+        return long_sum(shares, axis=2)
+    return reduce(mx.add, mx.split(shares, shares.shape[2], axis=2)).squeeze(2)
 
 
 _OP = Op("iir_section", _portable, _launch, _backward, batched=(0, 1, 2, 3), float32=True, replay=True)

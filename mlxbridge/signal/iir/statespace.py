@@ -85,7 +85,8 @@ class Sheared(NamedTuple):
 
 def sheared(*terms: Values) -> Sheared:
     """Of biquads `[..., 2, 3]`, given whole or as a rounded term and its residue."""
-    xp, first = library(terms[0]), terms[0]
+    xp = library(terms[0])
+    first = terms[0]
     side = settled(xp.where((first[..., 1, 1] / first[..., 1, 0]).real > 0, -1.0, 1.0))
 
     def about_side(row: int) -> list[Values]:
@@ -105,7 +106,8 @@ def sheared(*terms: Values) -> Sheared:
 
 def _nearer_root(value: Values, slope: Values) -> Values:
     """The real root of t² + slope·t + value that is nearer to zero, or else the mean of the two."""
-    xp, mean = library(value), -slope / 2
+    xp = library(value)
+    mean = -slope / 2
     if holds_complex(value):
         return mean
     spread = xp.sqrt(xp.maximum(mean * mean - value, 0))
@@ -119,7 +121,8 @@ def settled(values: Values) -> Values:
 
 def coupled_sections(biquads: Values) -> Values:
     """Biquads `[count, 2, 3]` as rows (m1, m2, d, b1, b2, c1, c2, gain), as `Sheared` describes."""
-    xp, form = library(biquads), sheared(biquads)
+    xp = library(biquads)
+    form = sheared(biquads)
     diagonal = form.side + form.shift1, form.side + form.shift2
     output = xp.ones_like(form.d), xp.zeros_like(form.d)
     return xp.stack([*diagonal, form.d, form.b1, form.b2, *output, form.gain], axis=1)
@@ -129,13 +132,15 @@ def coupled_basis(sections: Values) -> Basis:
     """Each section's states are (z1, m2 z1 + z2)."""
     count = sections.shape[0]
     first, second = (constant_like(np.kron(np.eye(count), unit), sections) for unit in np.eye(2))
-    shear, identity = first.T @ (sections[:, 1:2] * second), constant_like(np.eye(2 * count), sections)
+    shear = first.T @ (sections[:, 1:2] * second)
+    identity = constant_like(np.eye(2 * count), sections)
     return Basis(identity + shear, identity - shear)
 
 
 def in_series(sections: Values) -> System:
     """Coupled sections as one system."""
-    xp, count = library(sections), sections.shape[0]
+    xp = library(sections)
+    count = sections.shape[0]
     units = constant_like(np.eye(2 * count + 1), sections)
     # Each signal is a row of weights, on the states and then on the input.
     signal, rows = units[-1], []
@@ -182,7 +187,8 @@ def _responses(a: Values, c: Values, strides: tuple[int, ...]) -> Values:
     """Each state's response as a column, sampled ever more thinly and weighted to make up for it."""
     # An unstable mode would swamp the others.
     powers = Powers(a / _growth(a))
-    xp, count = library(a), max(64, 2 * len(c))
+    xp = library(a)
+    count = max(64, 2 * len(c))
     later = [Powers(powers[stride]).orbit(c, count)[2:] * stride**0.5 for stride in strides]
     rows = xp.concatenate([powers.orbit(c, count), *later])
     # A state that a zero hides has no response of its own.
@@ -191,7 +197,8 @@ def _responses(a: Values, c: Values, strides: tuple[int, ...]) -> Values:
 
 def _growth(matrix: Values) -> Values:
     """The spectral radius, or one if that is more, from the size of a high power."""
-    xp, logarithm = library(matrix), 0
+    xp = library(matrix)
+    logarithm = 0
     for k in range(21):
         size = abs(matrix).max() + 1e-30
         matrix = (matrix / size) @ (matrix / size)
@@ -201,7 +208,8 @@ def _growth(matrix: Values) -> Values:
 
 def _triangular_factor(columns: Values) -> tuple[Values, Values]:
     """R of a QR factorisation, and its inverse. MLX's own can be neither mapped nor converted."""
-    xp, (height, width) = library(columns), columns.shape
+    xp = library(columns)
+    (height, width) = columns.shape
     work = xp.concatenate([columns, constant_like(np.eye(width), columns)])
     upper = constant_like(np.triu(np.ones((width, width))), columns)
     rows, inverse = [], []

@@ -68,7 +68,8 @@ class Transfer:
         length = x.shape[1]
         driven = polyphase(x, self.taps, Rate(1, 1, 0, length + self.order))
         driven = mx.concatenate([driven[:, : self.order] + zi, driven[:, self.order :]], axis=1)
-        y, zf = self._feed_back(driven[:, :length]), driven[:, length:]
+        y = self._feed_back(driven[:, :length])
+        zf = driven[:, length:]
         if self.is_fir:
             return y, zf
         recent = excerpt(y, length - self.order, length)

@@ -228,7 +228,8 @@ class _Segmentation(NamedTuple):
         if len(signals) == 1 and signals[0].size == 0:
             return mx.zeros(signals[0].shape), mx.zeros(signals[0].shape)
         signals = [mx.moveaxis(x, check_axis(self.axis, x.ndim), -1) for x in signals]
-        batch, lengths = _common_batch(signals), [x.shape[-1] for x in signals]
+        batch = _common_batch(signals)
+        lengths = [x.shape[-1] for x in signals]
         if any(x.size == 0 for x in signals):
             shape = mx.moveaxis(mx.zeros((*batch, min(lengths))), -1, self.axis).shape
             return mx.zeros(shape), mx.zeros(shape)

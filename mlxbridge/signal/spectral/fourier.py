@@ -137,7 +137,8 @@ def resample(
     if domain not in ("time", "freq"):
         raise ValueError(f"Parameter {domain=} not in ('time', 'freq')!")
     rows, restore = to_rows(as_float(x, "x", allow_complex=True), axis)
-    length, num = rows.shape[1], index(num)
+    length = rows.shape[1]
+    num = index(num)
     if min(length, num) < 1:
         raise ValueError(f"Cannot resample {length} samples to {num}: both must be positive.")
     check_length("num", num, rows.shape)

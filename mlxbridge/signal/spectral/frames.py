@@ -46,12 +46,14 @@ def normaliser(gain: mx.array, energy: mx.array) -> mx.array:
 
 def _frame_portable(x: mx.array, *, length: int, hop: int) -> Arrays:
     """Built from slices: `mx.as_strided` cannot be mapped, and its gradient's indices wrap at 2^31."""
-    count, span = frame_count(x.shape[1], length, hop), ceil_div(length, hop)
+    count = frame_count(x.shape[1], length, hop)
+    span = ceil_div(length, hop)
     if count <= 1 + span // 16:
         return (mx.stack([x[:, i * hop : i * hop + length] for i in range(count)], axis=1),)
     needed = (count + span - 1) * hop
     x = mx.pad(x, [(0, 0), (0, needed - x.shape[1])]) if needed > x.shape[1] else x[:, :needed]
-    frames, covered = x.reshape(x.shape[0], count + span - 1, hop), 1
+    frames = x.reshape(x.shape[0], count + span - 1, hop)
+    covered = 1
     # Each round lengthens every frame by the end of a later one, doubling the hops that it covers.
     while covered < span:
         added = min(covered, span - covered)
@@ -68,7 +70,8 @@ def _frame_view(target: Target, x: mx.array, *, length: int, hop: int) -> Arrays
 def _frame_backward(
     target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays, *, length: int, hop: int
 ) -> Arrays:
-    ones, samples = mx.ones(length), operands[0].shape[1]
+    ones = mx.ones(length)
+    samples = operands[0].shape[1]
     return (by_parts(lambda part: launch_overlap_add(target, part, ones, hop, samples), cotangents[0]),)
 
 

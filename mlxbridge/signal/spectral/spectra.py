@@ -80,7 +80,8 @@ def _portable(x: mx.array, window: mx.array, *, transform: Transform, output: Ou
     if callable(transform.trend):
         frames = transform.trend(frames)
     if transform.emphasis:
-        frames, terms = _emphasised(remove_trend(frames, terms), transform.emphasis), 0
+        frames = _emphasised(remove_trend(frames, terms), transform.emphasis)
+        terms = 0
     if transform.one_sided:
         spectra = rfft(frames, transform.nfft, terms, window, transform.fixed_window)
     else:
@@ -110,7 +111,9 @@ def _launch(target: Target, x: mx.array, window: mx.array, *, transform: Transfo
     # Rows of one frame would leave most of a tile empty, so they become the frames of one row.
     joined = count == 1 and not after and samples <= _LONGEST_HOP and x.size < 2**31
     if joined:
-        x, hop, count = x.reshape(1, -1), samples, rows
+        x = x.reshape(1, -1)
+        hop = samples
+        count = rows
     frames, threads, template, table = tile_fft.tiling(transform.nfft, target)
     power = output != "complex"
     summed = output == "summed power" and not joined
