@@ -20,11 +20,13 @@ def tables(page: str) -> dict[str, Table]:
     found = {}
     for machine, body in re.findall(r"^\| ([^|]+) \| Small, eager .*\n.*\n((?:\|.*\n)+)", page, re.MULTILINE):
         rows = [line.strip("| ").split(" | ") for line in body.splitlines()]
-        found[machine] = {
-            name.split("`")[1] + name.count("learnt") * " (learnt)": list(map(speed_up, cells))
-            for name, *cells in rows
-        }
+        found[machine] = {label(name): list(map(speed_up, cells)) for name, *cells in rows}
     return found
+
+
+def label(name: str) -> str:
+    """The function, and what tells its rows apart if it has several."""
+    return name.split("`")[1] + "".join(f" ({word})" for word in ("learnt", "state") if word in name)
 
 
 def speed_up(cell: str) -> float | None:
