@@ -16,21 +16,23 @@ except ImportError as error:
     raise ImportError(_problem, name=__name__) from None
 
 if TYPE_CHECKING:
-    from mlxbridge import features, ops, signal, ssm
+    from mlxbridge import features, ops, signal, ssm, streaming
     from mlxbridge.diagnostics import status
     from mlxbridge.errors import ConversionError, KernelError, MLXBridgeError
     from mlxbridge.lm.patch import patch_mlx_lm
     from mlxbridge.msl import backend, metal_kernel, patch_metal_kernel
-    from mlxbridge.runtime import Program, compile, convert, load, verify
+    from mlxbridge.runtime import Example, Program, compile, convert, convert_functions, load, verify
 
 __all__ = [
     "ConversionError",
+    "Example",
     "KernelError",
     "MLXBridgeError",
     "Program",
     "backend",
     "compile",
     "convert",
+    "convert_functions",
     "features",
     "load",
     "metal_kernel",
@@ -40,6 +42,7 @@ __all__ = [
     "signal",
     "ssm",
     "status",
+    "streaming",
     "verify",
 ]
 
@@ -49,7 +52,7 @@ _HOMES = {
     "errors": ("ConversionError", "KernelError", "MLXBridgeError"),
     "lm.patch": ("patch_mlx_lm",),
     "msl": ("backend", "metal_kernel", "patch_metal_kernel"),
-    "runtime": ("Program", "compile", "convert", "load", "verify"),
+    "runtime": ("Example", "Program", "compile", "convert", "convert_functions", "load", "verify"),
 }
 
 

@@ -27,7 +27,7 @@ os.environ |= {"PYMIL_TEST_TARGETS": "mlprogram", "INCLUDE_MIL_FP32_UNIT_TESTS":
 import fake_mac
 
 from mlxbridge.coreml.simulator.table import OPS
-from mlxbridge.coreml.stored import PackageError
+from mlxbridge.errors import PackageError
 
 APPLES_TESTS = Path(fake_mac.ct.__file__).parent / "converters" / "mil" / "mil" / "ops" / "tests"
 NOT_APPLICABLE = {

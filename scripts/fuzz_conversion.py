@@ -1,6 +1,8 @@
 """Converts random MLX programs and compares what the saved packages compute with MLX.
 
-python scripts/fuzz_conversion.py --cases 5000
+python scripts/fuzz_conversion.py --cases 5000 [--mode unseen]
+
+The default mode draws from every op. The other judges float16 on inputs unlike the example.
 """
 
 import argparse
@@ -10,6 +12,7 @@ from collections import Counter
 
 import mlx.core as mx
 import numpy as np
+import unseen_inputs
 from random_programs import TOLERANCE, generate
 from random_steps import RECIPES
 
@@ -46,17 +49,22 @@ def run_case(seed: int) -> mlxbridge.Program:
     return converted
 
 
+def _placed(seed: int) -> Counter[str]:
+    is_hybrid = run_case(seed).plan.is_hybrid
+    return Counter(["right, with an MLX segment" if is_hybrid else "right, all in Core ML"])
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=5000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--mode", choices=("ops", "unseen"), default="ops")
     options = parser.parse_args()
     warnings.simplefilter("ignore", SimulatorWarning)
     outcomes: Counter[str] = Counter()
     for seed in range(options.first, options.first + options.cases):
         try:
-            backends = {segment.backend for segment in run_case(seed).plan.segments}
-            outcomes["right, all in Core ML" if backends == {"coreml"} else "right, with an MLX segment"] += 1
+            outcomes += (_placed if options.mode == "ops" else unseen_inputs.run_case)(seed)
         except Exception as error:
             outcome = "wrong" if isinstance(error, AssertionError) else "failed"
             outcomes[outcome] += 1

@@ -21,9 +21,8 @@ NAMES = ("features", "ops", "signal", "ssm", "streaming")
 PACKAGES = {name: import_module(f"mlxbridge.{name}") for name in NAMES}
 # What an example may use without importing it.
 GIVEN = {"mlxbridge": mlxbridge, "mx": mx, "np": np, "scipy": scipy, **PACKAGES}
-UNFINISHED = {mlxbridge: pytest.mark.xfail}
 FUNCTIONS = [
-    pytest.param(getattr(package, name), id=f"{package.__name__}.{name}", marks=UNFINISHED.get(package, ()))
+    pytest.param(getattr(package, name), id=f"{package.__name__}.{name}")
     for package in (mlxbridge, *PACKAGES.values())
     for name in package.__all__
     if inspect.isfunction(getattr(package, name))
@@ -61,7 +60,7 @@ def test_a_docstring_is_enough_to_call_its_function(function):
 
 @pytest.mark.parametrize(
     "package",
-    [pytest.param(p, marks=UNFINISHED.get(p, ())) for p in (mlxbridge, *PACKAGES.values())],
+    [mlxbridge, *PACKAGES.values()],
     ids=lambda package: package.__name__,
 )
 def test_completion_shows_the_public_names(package):

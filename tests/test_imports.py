@@ -17,7 +17,9 @@ LAYERS = [
     {"lm", "diagnostics"},
     {"runtime"},
     {"coreml"},
-    {"lowering", "capture", "streaming"},
+    {"formats"},
+    {"lowering"},
+    {"precision", "capture", "streaming"},
     {"graph", "features"},
     {"signal", "ssm"},
     {"ops"},
@@ -25,11 +27,11 @@ LAYERS = [
     {"op"},
     {"msl"},
     {"accuracy", "internals"},
-    {"arrays", "errors", "reference", "scans"},
+    {"arrays", "errors", "files", "reference", "scans"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 CONVERSION, FUNCTIONS = (
-    {"runtime", "coreml", "lowering", "capture", "graph"},
+    {"runtime", "coreml", "formats", "lowering", "precision", "capture", "graph"},
     {"features", "signal", "ssm", "ops", "common", "streaming"},
 )
 

@@ -5,6 +5,7 @@ from typing import assert_type
 import mlx.core as mx
 import numpy as np
 
+import mlxbridge
 from mlxbridge import features, ops, signal, streaming
 
 Pair = tuple[mx.array, mx.array]
@@ -26,6 +27,8 @@ def right(x: mx.array, sos: np.ndarray) -> None:
     stage = streaming.chain(streaming.sosfilt(sos), mx.abs, streaming.resample_poly(25, 36))
     assert_type(stage(x, stage.init((2,))), tuple[mx.array, streaming.State])
     assert_type(ops.vector_quantize(x, x, "cosine"), Pair)
+    assert_type(mlxbridge.convert(mx.exp, x, precision="float32", examples=[(x,)]), mlxbridge.Program)
+    assert_type(mlxbridge.compile(mx.exp)(x), mx.array)
 
 
 def wrong(x: mx.array, sos: np.ndarray) -> None:
@@ -39,3 +42,5 @@ def wrong(x: mx.array, sos: np.ndarray) -> None:
     streaming.stft(boundary="reflect")  # type: ignore[arg-type]
     ops.interpolate1d(x, 9, "cubic")  # type: ignore[arg-type]
     ops.fake_quantize(x, step=0.5)  # type: ignore[call-arg]
+    mlxbridge.convert(mx.exp, x, precision="fp16")  # type: ignore[arg-type]
+    mlxbridge.load("m.mlpackage", compute_units="ane")  # type: ignore[arg-type]

@@ -4,12 +4,14 @@ A note only keeps hold of arrays, which capture exports beside the function's re
 is untouched, so `mx.grad` and `mx.vmap` work on it as ever.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 from mlxbridge.arrays import alias
 from mlxbridge.graph.ir import Node, Value
@@ -92,11 +94,7 @@ class Recorder:
                 node.op, node.attrs, node.inputs = op, attrs, tuple(values[inputs])
 
 
-def arrays_in(tree: Any) -> Iterable[mx.array]:
-    if isinstance(tree, mx.array):
-        yield tree
-    elif isinstance(tree, list | tuple):
-        for item in tree:
-            yield from arrays_in(item)
-    elif type(tree) is dict:
-        yield from arrays_in(list(tree.values()))
+def arrays_in(tree: Any) -> list[mx.array]:
+    """In the order in which MLX's transforms take them, but without the weights of modules."""
+    leaves: Any = tree_flatten(tree, is_leaf=lambda x: isinstance(x, nn.Module))
+    return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]

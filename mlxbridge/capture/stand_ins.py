@@ -14,6 +14,7 @@ from mlxbridge.capture.custom import CustomFunctions
 from mlxbridge.capture.recorder import Recorder
 from mlxbridge.graph.primitives import HOST_FUNCTIONS
 from mlxbridge.internals.wrappers import TRANSFORMED, Callee, held_by, is_transparent
+from mlxbridge.scans import Along, scan
 
 OPAQUE = "mlxbridge_opaque"
 
@@ -127,8 +128,7 @@ def _logcumsumexp(
     reverse, inclusive = options.get("reverse", False), options.get("inclusive", True)
     order = slice(None, None, -1 if reverse else 1)
     y = mx.moveaxis(x, axis, 0)[order]
-    for step in (2**k for k in range((len(y) - 1).bit_length())):
-        y = mx.concatenate([y[:step], mx.logaddexp(y[step:], y[:-step])])
+    y = scan(lambda earlier, later, _: mx.logaddexp(later, earlier), y, Along(0))
     if not inclusive:
         y = mx.concatenate([mx.full(y[:1].shape, -mx.inf, y.dtype), y[:-1]])
     y = mx.moveaxis(y[order], 0, axis)

@@ -61,8 +61,16 @@ def capture_repeatable(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
 
 
 def same_graph(first: Graph, second: Graph) -> bool:
+    """Whether they have the same nodes, wired alike, and equal constants."""
+
     def steps(graph: Graph) -> list[object]:
-        return [(n.op, n.attrs, n.output.shape, [x.is_constant for x in n.inputs]) for n in graph.nodes]
+        numbers = {value: i for i, value in enumerate(graph.inputs)}
+
+        def numbered(values: Sequence[Value]) -> list[object]:
+            return [(numbers.setdefault(x, len(numbers)), x.shape, x.dtype, x.is_constant) for x in values]
+
+        nodes = [(node.op, node.attrs, numbered(node.inputs), numbered(node.outputs)) for node in graph.nodes]
+        return [*nodes, numbered(graph.outputs)]
 
     def constants(graph: Graph) -> list[mx.array]:
         values = dict.fromkeys([*(x for node in graph.nodes for x in node.inputs), *graph.outputs])

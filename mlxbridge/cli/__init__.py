@@ -8,11 +8,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from mlxbridge.cli import convert, doctor, generate, inspect, verify
+from mlxbridge.cli import convert, doctor, generate, inspect, mlx_lm, verify
 from mlxbridge.cli.output import one_line
 from mlxbridge.errors import MLXBridgeError
 
-_COMMANDS = {"convert": convert, "verify": verify, "inspect": inspect, "generate": generate, "doctor": doctor}
+_COMMANDS = {
+    "convert": convert,
+    "verify": verify,
+    "inspect": inspect,
+    "generate": generate,
+    "doctor": doctor,
+    "mlx-lm": mlx_lm,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,7 +42,8 @@ def _parser() -> argparse.ArgumentParser:
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print the report as JSON")
+        if module is not mlx_lm:
+            command.add_argument("--json", action="store_true", help="print the report as JSON")
         command.add_argument("--traceback", action="store_true", help="show where an error came from")
         command.set_defaults(run=module.run)
     return parser

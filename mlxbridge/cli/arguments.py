@@ -52,3 +52,12 @@ def add_trust(parser: ArgumentParser) -> None:
         action="store_true",
         help="run the code that a model brings: its Python files, and custom kernels stored with it",
     )
+
+
+def add_compute_units(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--compute-units",
+        choices=("auto", "all", "cpu_and_ne", "cpu_and_gpu", "cpu_only"),
+        default="auto",
+        help="the hardware that Core ML may use (default: the Neural Engine, the GPU, then the CPU)",
+    )

@@ -4,15 +4,17 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
-from mlxbridge.cli.arguments import add_source, not_negative, positive, refuse
-from mlxbridge.cli.output import megabytes, progress, report
+from mlxbridge.cli.arguments import add_compute_units, add_source, not_negative, positive, refuse
+from mlxbridge.cli.output import progress, report
+from mlxbridge.files import megabytes
 
 if TYPE_CHECKING:
     from mlxbridge.runtime import Program
 
 _DEFAULT_CONTEXT, _DEFAULT_CHUNK = 1024, 64
+_MOST_EXAMPLE_TOKENS = 1 << 16
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,8 +32,29 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--no-verify", dest="verify", action="store_false", help="skip the comparison with MLX"
     )
     parser.add_argument(
-        "--tolerance", type=not_negative, help="the largest error, as a share of an output's peak"
+        "--tolerance", type=not_negative, help="the largest error, as a share of an output's size"
     )
+    parser.add_argument(
+        "--example",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="another call to verify on: an .npy file for each input, or a text file for a language model; "
+        "repeat the option for several",
+    )
+    parser.add_argument(
+        "--metric", metavar="FILE.py:NAME", help="your own error, NAME(got, want), to hold to --tolerance"
+    )
+    parser.add_argument(
+        "--keep-float32",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="MODULE",
+        help="paths of modules to keep in float32, such as model.layers.2",
+    )
+    add_compute_units(parser)
     language = parser.add_argument_group("language models")
     form = language.add_mutually_exclusive_group()
     form.add_argument(
@@ -53,13 +76,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    from mlxbridge.cli.sources import is_function
-    from mlxbridge.coreml import COMPRESSIONS
+    from mlxbridge.cli.sources import is_function, load_attribute
+    from mlxbridge.formats import Compression
     from mlxbridge.lm.tokenizer_files import check_tokenizer_destination, save_tokenizer
     from mlxbridge.runtime import check_destination
 
-    if options.compress is not None and options.compress not in COMPRESSIONS:
-        raise ValueError(f"--compress takes {', '.join(COMPRESSIONS)}, not {options.compress!r}")
+    if options.compress not in (None, *get_args(Compression)):
+        raise ValueError(f"--compress takes {', '.join(get_args(Compression))}, not {options.compress!r}")
     function = is_function(options.source)
     name = Path(options.source).stem if function else Path(options.source).absolute().name
     target = check_destination(options.output or f"{name}.mlpackage")
@@ -72,7 +95,10 @@ def run(options: Namespace) -> int:
             precision=options.precision,
             verify=options.verify,
             tolerance=options.tolerance,
+            metric=options.metric and load_attribute(options.metric),
+            keep_float32=options.keep_float32,
             compression=options.compress,
+            compute_units=options.compute_units,
             progress=stage,
         )
         stage("Saving")
@@ -86,22 +112,24 @@ def run(options: Namespace) -> int:
 
 
 def _function(options: Namespace, **settings: Any) -> tuple["Program", Any]:
-    from mlxbridge.cli.sources import load_examples
+    from mlxbridge.cli.sources import load_examples, with_more_calls
     from mlxbridge.runtime import convert_functions
 
     refuse(options, "is for language models: give a function --inputs", "seq_len", "context", "chunk")
     settings["progress"]("Loading")
     examples = load_examples(options.source, options.inputs, options.trust_remote_code)
-    return convert_functions(examples, **settings), None
+    return convert_functions(with_more_calls(examples, options.example), **settings), None
 
 
 def _language_model(options: Namespace, **settings: Any) -> tuple["Program", Any]:
-    from mlxbridge.cli.language import load_language_model
+    from mlxbridge.cli.language import load_language_model, read_text
     from mlxbridge.lm.export import convert_cached, convert_logits
 
     if options.seq_len:
         refuse(options, "is for a model with a cache, which --seq-len does not make", "chunk")
+    texts = [read_text(Path(file), _MOST_EXAMPLE_TOKENS) for files in options.example for file in files]
     model = load_language_model(options, settings["progress"])
+    settings["texts"] = texts
     if options.seq_len:
         return convert_logits(model, options.seq_len, **settings), model
     context = options.context or min(_DEFAULT_CONTEXT, model.max_tokens or _DEFAULT_CONTEXT)
@@ -109,7 +137,7 @@ def _language_model(options: Namespace, **settings: Any) -> tuple["Program", Any
 
 
 def _facts(program: "Program", target: Path, tokenizer: Path | None) -> dict[str, Any]:
-    from mlxbridge.coreml.compiled import size_of
+    from mlxbridge.files import size_of
 
     return {
         "output": str(target),
@@ -134,4 +162,4 @@ def _lines(program: "Program", facts: dict[str, Any]) -> Iterator[str]:
             sizes = f"{megabytes(weights.stored_bytes)} instead of {megabytes(weights.dense_bytes)}"
             error = f"the worst tensor is off by {weights.error:.2%} of its RMS"
             yield f"Weights ({weights.compression}): {sizes}; {error}."
-    yield "Not verified." if program.report is None else str(program.report)
+    yield from ["Not verified."] if program.report is None else str(program.report).splitlines()

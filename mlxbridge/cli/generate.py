@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mlxbridge.cli.arguments import add_package, add_trust, not_negative, positive
+from mlxbridge.cli.arguments import add_compute_units, add_package, add_trust, not_negative, positive
 from mlxbridge.cli.output import report
 
 
@@ -27,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--tokenizer", type=Path, metavar="FOLDER", help="(default: the one beside the package)"
     )
+    add_compute_units(parser)
     add_trust(parser)
 
 
@@ -36,7 +37,9 @@ def run(options: Namespace) -> int:
     from mlxbridge.lm.tokenizer_files import DIGEST_KEY, find_tokenizer
     from mlxbridge.runtime import load
 
-    program = load(options.package, allow_kernels=options.trust_remote_code)
+    program = load(
+        options.package, allow_kernels=options.trust_remote_code, compute_units=options.compute_units
+    )
     session = Session.of(program)
     folder = options.tokenizer or find_tokenizer(options.package, program.metadata[DIGEST_KEY])
     tokenizer = load_tokenizer(folder, options.trust_remote_code)
@@ -56,7 +59,12 @@ def run(options: Namespace) -> int:
     text.finalize()
     if options.json:
         facts = {"text": text.text, "tokens": tokens, "prompt_tokens": len(prompt), "stop": stop}
-        report(options, facts | {"seconds": time.perf_counter() - start}, ())
+        report(
+            options,
+            facts
+            | {"seconds": time.perf_counter() - start, "compute_units": program["decode"].compute_units},
+            (),
+        )
     else:
         print(text.last_segment)
     if stop == "context":

@@ -1,6 +1,5 @@
 """Show a saved model's plan, inputs, outputs and size, and what is expected to leave the Neural Engine."""
 
-import warnings
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,40 +7,44 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
-from mlxbridge.cli.arguments import add_package
-from mlxbridge.cli.output import megabytes, report
+from mlxbridge.cli.arguments import add_compute_units, add_package
+from mlxbridge.cli.output import report
 from mlxbridge.errors import MLXBridgeError
+from mlxbridge.files import megabytes
 
 Facts = dict[str, Any]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_package(parser)
+    add_compute_units(parser)
 
 
 def run(options: Namespace) -> int:
-    from mlxbridge.coreml.compiled import size_of
-    from mlxbridge.runtime import bundle
+    from mlxbridge.files import size_of
+    from mlxbridge.runtime.bundle import reading as bundle
 
     functions, metadata = bundle.read(options.package, allow_kernels=True)  # nothing is run
     facts = {
         "path": str(options.package),
         "bytes": size_of(options.package),
         "metadata": metadata,
-        "functions": {name: _function(function) for name, function in functions.items()},
+        "functions": {name: _function(function, options) for name, function in functions.items()},
     }
     report(options, facts, _lines(facts))
     return 0
 
 
-def _function(function: Any) -> Facts:
+def _function(function: Any, options: Namespace) -> Facts:
     return {
         "precision": function.precision,
         "kept_float32": function.kept_float32,
+        "limits": {function.inputs[i].name: str(limits) for i, limits in function.limits.items()},
+        "loss": function.loss,
         "inputs": _arrays(function.inputs),
         "outputs": _arrays(function.outputs),
         "segments": [
-            _native(segment)
+            _native(segment, options)
             if segment.backend == "coreml"
             else {"backend": "mlx", "why": segment.why, "ops": Counter(segment.ops)}
             for segment in function.plan.segments
@@ -56,11 +59,11 @@ def _arrays(arrays: Any) -> list[Facts]:
     ]
 
 
-def _native(segment: Any) -> Facts:
-    from mlxbridge.coreml.compiled import size_of
+def _native(segment: Any, options: Namespace) -> Facts:
     from mlxbridge.coreml.neural_engine import estimate
     from mlxbridge.coreml.reader import read_package
     from mlxbridge.coreml.rules import violations
+    from mlxbridge.files import size_of
 
     package, size = read_package(segment.package), size_of(segment.package)
     function = package.function(segment.function)
@@ -73,20 +76,23 @@ def _native(segment: Any) -> Facts:
         "ops": Counter(op.type for op in function.block.walk()),
         "broken_rules": Counter(found.reason for found in violations(package, function)),
         "neural_engine_estimate": asdict(estimate(function, size)),
-        "compute_plan": _compute_plan(package, function),
+        **_compute_plan(package, function, options),
     }
 
 
-def _compute_plan(package: Any, function: Any) -> list[Facts] | None:
+def _compute_plan(package: Any, function: Any, options: Namespace) -> Facts:
     from mlxbridge.coreml.runner import CoreMLModel, why_absent
+    from mlxbridge.formats import Opening
 
-    if why_absent(function.opset):
-        return None
-    try:
-        return [asdict(placement) for placement in CoreMLModel(package, function.name).compute_plan()]
-    except (MLXBridgeError, RuntimeError) as error:  # the rest of the report may show why
-        warnings.warn(f"there is no compute plan: {error}", stacklevel=1)
-        return None
+    plan, why = None, why_absent(function.opset)
+    if not why:
+        try:
+            placements = CoreMLModel(package, function.name, Opening(options.compute_units)).compute_plan()
+            plan = [asdict(placement) for placement in placements]
+            why = None if plan else "Core ML placed none of its ops"
+        except (MLXBridgeError, RuntimeError) as error:  # the rest of the report may show why
+            why = str(error)
+    return {"compute_plan": plan, "why_no_plan": why}
 
 
 def _lines(facts: Facts) -> Iterator[str]:
@@ -103,6 +109,9 @@ def _lines(facts: Facts) -> Iterator[str]:
             yield from _array_lines(interface[side])
         if kept := function["kept_float32"]:
             yield f"  Ops kept in float32: {len(kept)}"
+        yield from (f"  In float16, {name} must have {limits}" for name, limits in function["limits"].items())
+        if function["loss"] is not None:
+            yield f"  Compression was measured to change its results by {function['loss']:.2g} of their peak"
         for number, segment in enumerate(function["segments"], 1):
             if segment["backend"] == "mlx":
                 yield f"  Segment {number} runs in MLX: {segment['why']}"
@@ -127,6 +136,8 @@ def _device_lines(segment: Facts) -> Iterator[str]:
     yield f"    Neural Engine (an estimate, not a measurement): {guess['share_of_ops']:.1%} of the ops{work}"
     yield from (f"      Leaving, as {why}: {_counts(ops)}" for why, ops in guess["leaving"].items())
     yield from (f"      Note: {note}" for note in guess["notes"])
+    if segment["why_no_plan"]:
+        yield f"    There is no compute plan: {segment['why_no_plan']}"
     if plan := segment["compute_plan"]:
         yield "    Core ML's compute plan on this Mac"
         for device in sorted({op["device"] for op in plan}):

@@ -4,6 +4,7 @@ import importlib.util
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -41,3 +42,12 @@ def _import_mlx_lm_without_transformers() -> None:
         mlx_lm_module("utils")
     finally:
         del sys.modules[stand_in.__name__]
+
+
+def read_text(file: Path, tokens: int) -> str:
+    """More than enough of it for `tokens`, however large the file is."""
+    try:
+        with file.expanduser().open(encoding="utf-8-sig") as opened:
+            return opened.read(64 * tokens)
+    except UnicodeDecodeError:
+        raise ValueError(f"{file} is not UTF-8 text") from None

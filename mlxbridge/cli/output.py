@@ -8,16 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-RUNNERS = {"coreml": "Core ML", "simulator": "the Core ML simulator", "mlx": "MLX"}
-
 
 def one_line(text: str) -> str:
     """Names come from files, and must not reach a terminal as control codes."""
     return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))
-
-
-def megabytes(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"
 
 
 def report(options: Namespace, facts: dict[str, Any], lines: Iterable[str]) -> None:

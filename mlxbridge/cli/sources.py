@@ -3,7 +3,9 @@
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +43,25 @@ def _named(examples: Sequence[Example]) -> dict[str, Example]:
     return {"main": examples[0]} if len(examples) == 1 else {f"size_{i}": x for i, x in enumerate(examples)}
 
 
+def with_more_calls(examples: dict[str, Example], calls: Sequence[Sequence[str]]) -> dict[str, Example]:
+    """Each call goes to the function whose shapes it has, or else to the first, which will refuse it."""
+    random = np.random.default_rng(2)
+    examples = dict(examples)
+    for call in calls:
+        arrays = [_input(text, random) for text in call]
+        fitting = (n for n, x in examples.items() if list(map(np.shape, x.args)) == [a.shape for a in arrays])
+        name = next(fitting, next(iter(examples)))
+        examples[name] = replace(examples[name], examples=[*examples[name].examples, arrays])
+    return examples
+
+
 def _from_factory(source: str) -> dict[str, Example]:
-    file, _, name = source.rpartition(":")
-    if not file.endswith(".py") or not name:
-        raise MLXBridgeError(f"name the function that builds the model, as in {source.rstrip(':')}:build")
-    match _call_factory(Path(file).expanduser(), name):
+    with _no_exit(source):
+        made = load_attribute(source)()
+    match made:
         case Example() as example:
             return _named([example])
-        case made if callable(made):
+        case _ if callable(made):
             return _named([Example(made)])
         case dict(made) if made and all(isinstance(x, Example) for x in made.values()):
             return made
@@ -59,13 +72,24 @@ def _from_factory(source: str) -> dict[str, Example]:
     raise MLXBridgeError(f"{source} must return a function or module, alone or with its example inputs")
 
 
-def _call_factory(file: Path, name: str) -> Any:
+def load_attribute(source: str) -> Any:
+    """The function that `file.py:name` names."""
+    file, _, name = source.rpartition(":")
+    if not file.endswith(".py") or not name:
+        raise MLXBridgeError(f"name the function in the file, as in {source.rstrip(':')}:build")
+    with _no_exit(source):
+        found = getattr(_import(Path(file).expanduser()), name, None)
+    if not callable(found):
+        raise MLXBridgeError(f"{file} has no function {name!r}")
+    return found
+
+
+@contextmanager
+def _no_exit(source: str) -> Iterator[None]:
     try:
-        factory = getattr(_import(file), name, None)
-        if not callable(factory):
-            raise MLXBridgeError(f"{file} has no function {name!r}")
-        return factory()
+        yield
     except SystemExit as stop:  # its status may be 0, which would pass for ours
+        file = source.rpartition(":")[0]
         raise MLXBridgeError(f"{file} called sys.exit({stop.code!r}) before it gave a model") from stop
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlxbridge.cli.arguments import add_package, add_source, not_negative, positive, refuse
-from mlxbridge.cli.output import RUNNERS, progress, report
+from mlxbridge.cli.arguments import add_compute_units, add_package, add_source, not_negative, positive, refuse
+from mlxbridge.cli.output import progress, report
 
 if TYPE_CHECKING:
     from mlxbridge.runtime import Program
@@ -19,6 +19,7 @@ _TOKENS, _MIN_AGREEMENT = 256, 97
 def add_arguments(parser: ArgumentParser) -> None:
     add_package(parser)
     add_source(parser)
+    add_compute_units(parser)
     language = parser.add_argument_group("language models")
     language.add_argument(
         "--text", type=Path, metavar="FILE", help="the text to predict (default: a built-in one)"
@@ -37,10 +38,13 @@ def run(options: Namespace) -> int:
     from mlxbridge.runtime import load
 
     with progress() as stage:
-        program = load(options.package, allow_kernels=options.trust_remote_code)
+        program = load(
+            options.package, allow_kernels=options.trust_remote_code, compute_units=options.compute_units
+        )
         findings = (_function if is_function(options.source) else _language_model)(program, options, stage)
     ok = all(facts["ok"] for facts, _ in findings.values())
-    lines = (f"{name}: {text}" if len(findings) > 1 else text for name, (_, text) in findings.items())
+    texts = (f"{name}: {text}" if len(findings) > 1 else text for name, (_, text) in findings.items())
+    lines = (line for text in texts for line in text.splitlines())
     report(options, {"ok": ok, "functions": {name: facts for name, (facts, _) in findings.items()}}, lines)
     return 0 if ok else 1
 
@@ -61,13 +65,14 @@ def _function(program: "Program", options: Namespace, stage: Callable[[str], Non
 
 
 def _language_model(program: "Program", options: Namespace, stage: Callable[[str], None]) -> Findings:
-    from mlxbridge.cli.language import load_language_model
+    from mlxbridge.cli.language import load_language_model, read_text
     from mlxbridge.lm.agreement import top1_agreement
     from mlxbridge.lm.samples import FOR_CHECKING, sample_ids
+    from mlxbridge.runtime.report import RUNNERS
 
     tokens = options.tokens or _TOKENS
     required = _MIN_AGREEMENT if options.min_agreement is None else options.min_agreement
-    text = options.text and _read_text(options.text.expanduser(), tokens)
+    text = options.text and read_text(options.text, tokens)
     model = load_language_model(options, stage)
     ids = sample_ids(model, tokens, FOR_CHECKING) if text is None else model.encode(text)
     stage("Predicting, with the package and with MLX")
@@ -75,20 +80,19 @@ def _language_model(program: "Program", options: Namespace, stage: Callable[[str
     for name, found in top1_agreement(program, model, ids[:tokens]).items():
         ok = 100 * found.same >= required * found.tokens
         runner = program[name].runner
-        facts = {"ok": ok, "runner": runner, "tokens": found.tokens, "top1_agreement": found.share}
+        units = program[name].compute_units
+        facts = {
+            "ok": ok,
+            "runner": runner,
+            "compute_units": units,
+            "tokens": found.tokens,
+            "top1_agreement": found.share,
+        }
         findings[name] = (
             facts | {"error": found.error},
-            f"Run by {RUNNERS[runner]}, {found.same} of {found.tokens} top-1 tokens are MLX's: "
+            f"Run by {RUNNERS[runner]}{f' with {units}' if units else ''}, "
+            f"{found.same} of {found.tokens} top-1 tokens are MLX's: "
             f"{found.share:.1%}, {'meeting' if ok else 'below'} the required {required:g}%. "
             f"The logits are off by at most {found.error:.2g} of their peak.",
         )
     return findings
-
-
-def _read_text(file: Path, tokens: int) -> str:
-    """More than enough of it for `tokens`, however large the file is."""
-    try:
-        with file.open(encoding="utf-8-sig") as opened:
-            return opened.read(64 * tokens)
-    except UnicodeDecodeError:
-        raise ValueError(f"{file} is not UTF-8 text") from None

@@ -13,8 +13,11 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from mlxbridge.coreml.stored import PackageError
+import mlx.core as mx
+
 from mlxbridge.coreml.tools import import_coremltools
+from mlxbridge.errors import PackageError
+from mlxbridge.files import digest, files_in, size_of
 
 _MOST_MODELS = 64
 _MOST_BYTES = 16 << 30
@@ -23,21 +26,10 @@ _MARK = "coremldata.bin"  # asking for the compute plan of a folder without it a
 _in_use: list[Path] = []
 
 
-def files_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())
-
-
-def size_of(folder: Path) -> int:
-    return sum(file.stat().st_size for file in files_in(folder))
-
-
 def _fingerprint(package: Path) -> str:
     """Of the program and weights, not the manifest, whose identifiers change with every save."""
-    digest = hashlib.sha256(platform.mac_ver()[0].encode())
-    for file in files_in(package / "Data"):
-        with file.open("rb") as content:
-            digest.update(hashlib.file_digest(content, "sha256").digest())
-    return digest.hexdigest()[:32]
+    parts = [platform.mac_ver()[0], *map(digest, files_in(package / "Data"))]
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
 
 def cached_model(package: Path, user: object) -> Path:
@@ -48,7 +40,7 @@ def cached_model(package: Path, user: object) -> Path:
     _in_use.append(target)
     weakref.finalize(user, _in_use.remove, target)
     if not (target / _MARK).is_file():
-        shutil.rmtree(target, ignore_errors=True)
+        _remove(target)
         compile_model(package, target)
         _trim(cache)
     os.utime(target)
@@ -72,6 +64,30 @@ def compile_model(package: Path, target: Path) -> Path:
     return target
 
 
+def checked_units(model: Path, check: str) -> str | None:
+    """The compute units on which a compiled model has passed the check of this name, on this machine."""
+    with suppress(OSError):
+        return _record(model, check).read_text(encoding="ascii", errors="replace")
+    return None
+
+
+def remember_units(model: Path, check: str, units: str) -> None:
+    with suppress(OSError):  # then the next process checks again
+        _record(model, check).parent.mkdir(exist_ok=True)
+        _record(model, check).write_text(units, encoding="ascii")
+
+
+def _record(model: Path, check: str) -> Path:
+    """A home folder can move to a Mac with another chip."""
+    name = hashlib.sha256(f"{check} {mx.device_info().get('device_name')}".encode()).hexdigest()[:16]
+    return model.with_suffix(".checks") / name
+
+
+def _remove(model: Path) -> None:
+    for folder in (model, model.with_suffix(".checks")):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def _trim(cache: Path) -> None:
     """Drop the least recently used models past the limits."""
     with suppress(FileNotFoundError):  # another process is doing the same
@@ -80,4 +96,4 @@ def _trim(cache: Path) -> None:
         for count, model in enumerate(newest_first, 1):
             total += size_of(model)
             if model not in _in_use and (count > _MOST_MODELS or total > _MOST_BYTES):
-                shutil.rmtree(model, ignore_errors=True)
+                _remove(model)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlxbridge.coreml.reader import Function, Op, Value
+from mlxbridge.coreml.reader import MilFunction, MilOp, MilValue
+from mlxbridge.formats import Workload
 
 # Products overflow at half of float16's range. On the M1 and A14, so does a slice that starts part way along
 # the last axis, at a sixteenth of it.
@@ -49,7 +50,7 @@ class Estimate:
     notes: list[str]
 
 
-def estimate(function: Function, size: int) -> Estimate:
+def estimate(function: MilFunction, size: int) -> Estimate:
     """`size` is the package's, in bytes."""
     everything = list(function.block.walk())
     blockwise = {op.outputs[0] for op in everything if _is_blockwise(op)}
@@ -74,7 +75,23 @@ def estimate(function: Function, size: int) -> Estimate:
     )
 
 
-def overflow(op: Op, result: np.ndarray) -> str | None:
+def workload(function: MilFunction) -> Workload:
+    ops = list(function.block.walk())
+    blockwise = {op.outputs[0] for op in ops if _is_blockwise(op)}
+    products = [op for op in ops if _work(op)]
+    crossings: dict[MilValue, int] = {}
+    for op in ops:
+        before = max((crossings.get(value, 0) for value in op.operands()), default=0)
+        crossings.update(dict.fromkeys(op.outputs, before + _converts_floats(op)))
+    return Workload(
+        sum(map(_work, products)),
+        sum(_work(op) for op in products if op.outputs[0].dtype == "fp16"),
+        sum(_work(op) for op in products if not _why_leaves(op, blockwise)),
+        max(crossings.values(), default=0),
+    )
+
+
+def overflow(op: MilOp, result: np.ndarray) -> str | None:
     """Why `result`, which float16 holds, would be infinite on a Neural Engine."""
     if op.type in ("conv", "conv_transpose", "linear", "matmul"):
         limit, where = LARGEST_PRODUCT, "the Neural Engine"
@@ -90,18 +107,18 @@ def overflow(op: Op, result: np.ndarray) -> str | None:
     )
 
 
-def _converts_floats(op: Op) -> bool:
+def _converts_floats(op: MilOp) -> bool:
     """Such a cast is the handover between devices, not work on either."""
     return op.type == "cast" and {op.input("x").dtype, op.outputs[0].dtype} == {"fp16", "fp32"}
 
 
-def _is_blockwise(op: Op) -> bool:
+def _is_blockwise(op: MilOp) -> bool:
     scale = op.input("scale").shape if op.type == "constexpr_blockwise_shift_scale" else None
     sizes = zip(scale or (), op.outputs[0].shape or (), strict=False)
     return any(count not in (1, size) for count, size in sizes)
 
 
-def _why_leaves(op: Op, blockwise: set[Value]) -> str | None:
+def _why_leaves(op: MilOp, blockwise: set[MilValue]) -> str | None:
     if op.type in _ELSEWHERE:
         return _ELSEWHERE[op.type]
     tensors = [*op.outputs, *(value for value in op.operands() if not value.is_constant)]
@@ -133,11 +150,11 @@ def _too_large(sizes: list[int], op_type: str) -> bool:
     return max(sizes, default=0) > _MAX_CHANNELS or max(extents, default=0) > _MAX_EXTENT
 
 
-def _sizes(value: Value) -> list[int]:
+def _sizes(value: MilValue) -> list[int]:
     return [size or 1 for size in value.shape or (1,)]
 
 
-def _work(op: Op) -> int:
+def _work(op: MilOp) -> int:
     if op.type in ("linear", "conv", "conv_transpose"):
         swept = op.input("x") if op.type == "conv_transpose" else op.outputs[0]
         return math.prod(_sizes(swept)) * math.prod(_sizes(op.input("weight"))[1:])

@@ -5,19 +5,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from mlxbridge.coreml.stored import DTYPES, DTYPES_BY_NAME, PackageError, Store, Stored, inside
+from mlxbridge.coreml.stored import DTYPES, DTYPES_BY_NAME, Store, Stored, inside
 from mlxbridge.coreml.tools import schema
+from mlxbridge.errors import PackageError
+from mlxbridge.formats import Feature
 
 Shape = tuple[int | None, ...]  # None is a size chosen at run time
 
 
 @dataclass(slots=True, eq=False)
-class Value:
+class MilValue:
     """A tensor in a program. `shape` is None where even its rank is left to run time."""
 
     name: str
@@ -29,20 +31,20 @@ class Value:
 
 
 @dataclass(slots=True, eq=False)
-class Op:
+class MilOp:
     type: str
-    inputs: dict[str, tuple[Value, ...]]
-    outputs: tuple[Value, ...]
+    inputs: dict[str, tuple[MilValue, ...]]
+    outputs: tuple[MilValue, ...]
     blocks: tuple["Block", ...] = ()
 
     @property
     def name(self) -> str:
         return self.outputs[0].name if self.outputs else self.type
 
-    def input(self, parameter: str) -> Value:
+    def input(self, parameter: str) -> MilValue:
         return self.inputs[parameter][0]
 
-    def operands(self) -> Iterator[Value]:
+    def operands(self) -> Iterator[MilValue]:
         return (value for values in self.inputs.values() for value in values)
 
     def constant(self, parameter: str, default: Any = None) -> Any:
@@ -53,13 +55,13 @@ class Op:
 
 @dataclass(slots=True, eq=False)
 class Block:
-    """Ops in the order in which they run. Constants are not among them: see `Value.stored`."""
+    """Ops in the order in which they run. Constants are not among them: see `MilValue.stored`."""
 
-    inputs: tuple[Value, ...]
-    ops: list[Op]
-    outputs: tuple[Value, ...]
+    inputs: tuple[MilValue, ...]
+    ops: list[MilOp]
+    outputs: tuple[MilValue, ...]
 
-    def walk(self) -> Iterator[Op]:
+    def walk(self) -> Iterator[MilOp]:
         """Every op, those of branches and loops too."""
         for op in self.ops:
             yield op
@@ -67,22 +69,8 @@ class Block:
                 yield from block.walk()
 
 
-@dataclass(frozen=True)
-class Feature:
-    """An input or output as a caller sees it."""
-
-    name: str
-    shape: Shape | None
-    dtype: np.dtype
-
-    @property
-    def fixed_shape(self) -> tuple[int, ...] | None:
-        """None if any of it is chosen at run time."""
-        return None if self.shape is None or None in self.shape else cast("tuple[int, ...]", self.shape)
-
-
 @dataclass(frozen=True, eq=False)
-class Function:
+class MilFunction:
     name: str
     opset: int  # 5 for iOS 15, up to 8 for iOS 18 and 9 for iOS 26
     block: Block
@@ -91,11 +79,11 @@ class Function:
     not_arrays: tuple[str, ...]  # inputs and outputs that are images, labels or dictionaries
 
     @property
-    def ops(self) -> list[Op]:
+    def ops(self) -> list[MilOp]:
         return self.block.ops
 
     @property
-    def states(self) -> list[Value]:
+    def states(self) -> list[MilValue]:
         return [value for value in self.block.inputs if value.is_state]
 
     def require_arrays(self) -> None:
@@ -136,17 +124,17 @@ class Package:
         self._program, self._store = model.mlProgram, store
         description = model.description
         self._descriptions = {f.name: f for f in description.functions} or {"main": description}
-        self._parsed: dict[str, Function] = {}
+        self._parsed: dict[str, MilFunction] = {}
         self.is_multifunction = bool(description.functions)
         self.function_names = tuple(self._descriptions)
         self.default_function: str = description.defaultFunctionName or self.function_names[0]
         self.metadata: dict[str, str] = dict(description.metadata.userDefined)
 
     @property
-    def functions(self) -> dict[str, Function]:
+    def functions(self) -> dict[str, MilFunction]:
         return {name: self.function(name) for name in self.function_names}
 
-    def function(self, name: str | None = None) -> Function:
+    def function(self, name: str | None = None) -> MilFunction:
         name = name or self.default_function
         if name not in self._descriptions:
             raise PackageError(f"{self.path} has no function {name!r}, only {', '.join(self.function_names)}")
@@ -157,7 +145,7 @@ class Package:
                 raise PackageError(f"cannot read {self.path}: {error}") from None
         return self._parsed[name]
 
-    def _parse(self, name: str) -> Function:
+    def _parse(self, name: str) -> MilFunction:
         message, description = self._program.functions[name], self._descriptions[name]
         if message.opset not in message.block_specializations:
             raise PackageError(f"function {name!r} has no body")
@@ -165,7 +153,7 @@ class Package:
         features = [*description.input, *description.output]
         if {v.name for v in block.inputs if not v.is_state} != {f.name for f in description.input}:
             raise PackageError("its description does not list the inputs of its program")
-        return Function(
+        return MilFunction(
             name,
             int(message.opset.removeprefix("CoreML")),
             block,
@@ -175,7 +163,7 @@ class Package:
         )
 
 
-def _features(descriptions: Iterable[Any], values: Iterable[Value]) -> tuple[Feature, ...]:
+def _features(descriptions: Iterable[Any], values: Iterable[MilValue]) -> tuple[Feature, ...]:
     """Pair the model's public description with its program, which must agree with it."""
     by_name = {value.name: value for value in values}
     types = schema().FeatureTypes_pb2.ArrayFeatureType
@@ -196,7 +184,7 @@ def _features(descriptions: Iterable[Any], values: Iterable[Value]) -> tuple[Fea
 
 
 class _Parser:
-    def __init__(self, store: Store, scope: dict[str, Value]) -> None:
+    def __init__(self, store: Store, scope: dict[str, MilValue]) -> None:
         self._store, self._scope = store, scope
         self._types: dict[bytes, tuple[str, Shape | None, bool]] = {}
 
@@ -210,7 +198,7 @@ class _Parser:
                 ops.append(self._op(op))
         return Block(arguments, ops, tuple(self._named(name) for name in message.outputs))
 
-    def _op(self, message: Any) -> Op:
+    def _op(self, message: Any) -> MilOp:
         inputs = {
             parameter: tuple(
                 self._named(bound.name) if bound.name else self._constant("", bound.value)
@@ -225,20 +213,20 @@ class _Parser:
         outputs = tuple(self._define(self._typed(named.name, named.type)) for named in message.outputs)
         for value in outputs:
             value.is_constant = decompresses
-        return Op(message.type, inputs, outputs, blocks)
+        return MilOp(message.type, inputs, outputs, blocks)
 
-    def _define(self, value: Value) -> Value:
+    def _define(self, value: MilValue) -> MilValue:
         if value.name in self._scope:
             raise PackageError(f"it defines {value.name!r} twice")
         self._scope[value.name] = value
         return value
 
-    def _named(self, name: str) -> Value:
+    def _named(self, name: str) -> MilValue:
         if name not in self._scope:
             raise PackageError(f"it uses {name!r} before defining it")
         return self._scope[name]
 
-    def _constant(self, name: str, message: Any) -> Value:
+    def _constant(self, name: str, message: Any) -> MilValue:
         value = self._typed(name, message.type)
         if value.dtype in DTYPES_BY_NAME:
             shape = tuple(size or 0 for size in value.shape or ())
@@ -246,12 +234,12 @@ class _Parser:
         value.is_constant = True
         return value
 
-    def _typed(self, name: str, message: Any) -> Value:
+    def _typed(self, name: str, message: Any) -> MilValue:
         key = message.SerializeToString()  # programs repeat a few types, and walking one is slow
         if key not in self._types:
             self._types[key] = _type(message)
         dtype, shape, is_state = self._types[key]
-        return Value(name, dtype, shape, is_state=is_state)
+        return MilValue(name, dtype, shape, is_state=is_state)
 
 
 def _type(message: Any) -> tuple[str, Shape | None, bool]:

@@ -11,7 +11,7 @@ from os import PathLike
 
 import numpy as np
 
-from mlxbridge.coreml.reader import Function, Op, Package, Value, read_package
+from mlxbridge.coreml.reader import MilFunction, MilOp, MilValue, Package, read_package
 from mlxbridge.errors import ConversionError
 
 _MAX_RANK = 5
@@ -63,8 +63,8 @@ class Violation:
         return f"{self.op}: {self.reason}"
 
 
-Producers = dict[Value, Op]
-Rule = Callable[[Op, Producers], Iterator[str]]
+Producers = dict[MilValue, MilOp]
+Rule = Callable[[MilOp, Producers], Iterator[str]]
 _RULES: dict[str, list[Rule]] = defaultdict(list)
 
 
@@ -77,12 +77,12 @@ def _rule(*op_types: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _shape(op: Op, parameter: str) -> tuple[int | None, ...]:
+def _shape(op: MilOp, parameter: str) -> tuple[int | None, ...]:
     return op.input(parameter).shape or ()
 
 
 @_rule("pad")
-def _padding(op: Op, _: Producers) -> Iterator[str]:
+def _padding(op: MilOp, _: Producers) -> Iterator[str]:
     mode, widths = op.constant("mode", "constant"), op.constant("pad")
     if mode == "constant" or widths is None:
         return
@@ -95,7 +95,7 @@ def _padding(op: Op, _: Producers) -> Iterator[str]:
 
 
 @_rule("linear")
-def _linear(op: Op, _: Producers) -> Iterator[str]:
+def _linear(op: MilOp, _: Producers) -> Iterator[str]:
     if op.outputs[0].dtype == "int32":
         yield "an integer linear fails to load"
     if not op.input("weight").is_constant:
@@ -103,57 +103,66 @@ def _linear(op: Op, _: Producers) -> Iterator[str]:
 
 
 @_rule("conv")
-def _convolution(op: Op, _: Producers) -> Iterator[str]:
+def _convolution(op: MilOp, _: Producers) -> Iterator[str]:
     if not op.input("weight").is_constant:
         yield "a weight that is not constant fails except on the CPU"
+    is_depthwise = _shape(op, "weight")[1:2] == (1,)
+    if op.constant("groups", 1) > 1 and not is_depthwise and np.max(op.constant("dilations", 1)) > 1:
+        yield "a convolution that is both grouped and dilated can crash"
+
+
+@_rule("avg_pool")
+def _average_pool(op: MilOp, _: Producers) -> Iterator[str]:
+    if np.max(op.constant("pad", 0)) > 1 and np.max(op.constant("strides", 1)) > 1:
+        yield "with a stride, wide padding can give wrong averages"
 
 
 @_rule("conv_transpose")
-def _transposed_convolution(op: Op, _: Producers) -> Iterator[str]:
+def _transposed_convolution(op: MilOp, _: Producers) -> Iterator[str]:
     before, after = op.constant("pad", np.zeros(2)).reshape(-1, 2).T
     if "output_shape" in op.inputs and (before != after).any():
         yield "uneven padding with an output shape gives results that differ between compute units"
 
 
 @_rule("matmul")
-def _matrix_product(op: Op, _: Producers) -> Iterator[str]:
+def _matrix_product(op: MilOp, _: Producers) -> Iterator[str]:
     if min(len(_shape(op, "x")), len(_shape(op, "y"))) < 2:
         yield "coremltools infers the wrong shape for a one-dimensional operand"
 
 
 @_rule("slice_update")
-def _slice_update(op: Op, _: Producers) -> Iterator[str]:
+def _slice_update(op: MilOp, _: Producers) -> Iterator[str]:
     if op.input("update").shape == ():
         yield "the update cannot be a scalar"
 
 
 @_rule("squeeze")
-def _squeeze(op: Op, _: Producers) -> Iterator[str]:
+def _squeeze(op: MilOp, _: Producers) -> Iterator[str]:
     if any(_shape(op, "x")[axis] not in (1, None) for axis in op.constant("axes", ())):
         yield "squeezing an axis longer than 1 fails on the CPU"
 
 
 @_rule("pow")
-def _power(op: Op, _: Producers) -> Iterator[str]:
+def _power(op: MilOp, _: Producers) -> Iterator[str]:
     if np.all(op.constant("x", 0) == 2):
         yield "a constant base of 2 returns the exponent squared"
 
 
 @_rule("floor_div")
-def _floor_division(op: Op, _: Producers) -> Iterator[str]:
+def _floor_division(op: MilOp, _: Producers) -> Iterator[str]:
     if op.outputs[0].dtype != "int32" and np.all(op.constant("y", 0) == 1):
         yield "coremltools deletes a float division by 1, floor included, when it next saves the model"
 
 
 @_rule("log")
-def _log_softmax(op: Op, producers: Producers) -> Iterator[str]:
+def _log_softmax(op: MilOp, producers: Producers) -> Iterator[str]:
     source = producers.get(op.input("x"))
     if source and source.type == "softmax" and op.input("x").dtype == "fp16" and not op.constant("epsilon"):
         yield "small float16 probabilities are 0, and their logarithm is infinite"
 
 
 @_rule("softmax")
-def _finite_mask(op: Op, producers: Producers) -> Iterator[str]:
+def _finite_mask(op: MilOp, producers: Producers) -> Iterator[str]:
     source = producers.get(op.input("x"))
     while source and source.type in ("cast", "reshape", "transpose"):
         source = producers.get(source.input("x"))
@@ -164,7 +173,7 @@ def _finite_mask(op: Op, producers: Producers) -> Iterator[str]:
 
 
 @_rule("gather", "gather_along_axis", "gather_nd", "scatter", "scatter_along_axis", "scatter_nd")
-def _indices(op: Op, producers: Producers) -> Iterator[str]:
+def _indices(op: MilOp, producers: Producers) -> Iterator[str]:
     if np.any(op.constant("indices", 0) < 0):
         yield "negative indices are out of bounds"
     source = producers.get(op.input("x" if "x" in op.inputs else "data"))
@@ -173,7 +182,7 @@ def _indices(op: Op, producers: Producers) -> Iterator[str]:
 
 
 @_rule("write_state")
-def _state_write(op: Op, _: Producers) -> Iterator[str]:
+def _state_write(op: MilOp, _: Producers) -> Iterator[str]:
     if op.input("data").is_constant:
         yield "writing a constant into a state crashes on load"
 
@@ -184,7 +193,7 @@ def legal_name(name: str) -> str:
     return f"{name}_" if _RESERVED.fullmatch(name) else name if re.match(r"[A-Za-z_]", name) else f"x{name}"
 
 
-def _any_value(value: Value) -> Iterator[str]:
+def _any_value(value: MilValue) -> Iterator[str]:
     shape = value.shape or ()
     if len(shape) > _MAX_RANK:
         yield f"shape {shape} has a rank above {_MAX_RANK}"
@@ -194,7 +203,7 @@ def _any_value(value: Value) -> Iterator[str]:
         yield f"{value.name!r} is not a name that Core ML allows"
 
 
-def _any_op(op: Op, producers: Producers, multifunction: bool) -> Iterator[str]:
+def _any_op(op: MilOp, producers: Producers, multifunction: bool) -> Iterator[str]:
     # Tables of palettes have two more axes than the weight, and an empty `shape` makes a scalar.
     operands = (v for name, values in op.inputs.items() if name not in ("lut", "shape") for v in values)
     for value in (*op.outputs, *(operand for operand in operands if operand.stored)):
@@ -213,7 +222,7 @@ def _any_op(op: Op, producers: Producers, multifunction: bool) -> Iterator[str]:
         yield from rule(op, producers)
 
 
-def _boundary(function: Function) -> Iterator[Violation]:
+def _boundary(function: MilFunction) -> Iterator[Violation]:
     block = function.block
     if not function.inputs or not function.outputs:
         yield Violation("interface", "a function needs at least one input and one output")
@@ -233,7 +242,7 @@ def _boundary(function: Function) -> Iterator[Violation]:
         yield from (Violation(f"input {value.name!r}", reason) for reason in reasons)
 
 
-def violations(package: Package, function: Function) -> list[Violation]:
+def violations(package: Package, function: MilFunction) -> list[Violation]:
     """Every rule that one function of `package` breaks."""
     ops, several = list(function.block.walk()), len(package.function_names) > 1
     producers = {value: op for op in ops for value in op.outputs}

@@ -8,25 +8,27 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
-from mlxbridge.coreml.compiled import cached_model, compile_model
-from mlxbridge.coreml.reader import Package, read_package
+from mlxbridge.accuracy import nudged
+from mlxbridge.coreml.compiled import cached_model, checked_units, compile_model, remember_units
+from mlxbridge.coreml.reader import MilFunction, Package, read_package
 from mlxbridge.coreml.simulator import Observer, Simulator
-from mlxbridge.coreml.stored import PackageError
 from mlxbridge.coreml.tools import import_coremltools
-from mlxbridge.errors import MLXBridgeError
+from mlxbridge.errors import MLXBridgeError, PackageError
+from mlxbridge.formats import Opening
 
 _OPSET_WRITTEN = 8
 _FIRST_MACOS = {5: 12, 6: 13, 7: 14, 8: 15, 9: 26}  # by opset
-_COMPUTE_UNITS = ("ALL", "CPU_AND_GPU", "CPU_ONLY")
 _GROSS_ERROR = 0.1  # of the root mean square; far above what another order of summing explains
-_NUDGES = (0.998, 0.999, 0.9995)  # inputs scaled so are all but the same, and round differently
+_NUDGE = 2.0**-11  # about one step of float16
 _LINGER_SECONDS = 60
+_DEFAULT = Opening()
 
 
 class SimulatorWarning(UserWarning):
@@ -101,23 +103,27 @@ class CoreMLModel:
     """One function of a saved package, on Core ML. Calls from several threads take turns.
 
     A model can fail to load, or be grossly wrong, on one compute unit alone. So the first result is
-    compared with the simulator's, and the model steps down from the Neural Engine until they agree.
+    compared with the simulator's and, unless the units were chosen, the model steps down from the Neural
+    Engine until they agree. The outcome is kept with the compiled model, for later processes.
 
-    Unless `cached`, it is compiled beside the package, so that it pushes no other model out of the cache.
+    Attributes:
+        compute_units: Those that gave the last result, such as "cpu_and_ne"; None before the first.
     """
 
     backend = "coreml"
 
-    def __init__(self, package: Package, function: str | None = None, cached: bool = True) -> None:
+    def __init__(self, package: Package, function: str | None = None, opening: Opening = _DEFAULT) -> None:
         self.package, self.function = package, package.function(function)
         self.function.require_arrays()
         self.inputs, self.outputs = self.function.inputs, self.function.outputs
-        self.compute_units = _COMPUTE_UNITS[0]
+        self.compute_units: str | None = None
+        self._candidates = _candidates(self.function, opening)
         self._coremltools = _framework()
         path = package.path
-        self._compiled = str(
-            cached_model(path, self) if cached else compile_model(path, path.with_suffix(".mlmodelc"))
-        )
+        # A trial is compiled beside its package, so that it pushes no other model out of the cache.
+        beside = path.with_suffix(".mlmodelc")
+        self._compiled = compile_model(path, beside) if opening.is_trial else cached_model(path, self)
+        self._check = f"{self.function.name} {opening.compute_units}"
         self._loaded: tuple[Any, Any] | None = None  # the model and its state
         self._lock = threading.Lock()
         self._buffers: dict[str, np.ndarray] = {}
@@ -127,6 +133,8 @@ class CoreMLModel:
         """Run on arrays given by name. Core ML shows no inner values, so `observe` sees the simulator's."""
         arrays = self.function.checked(inputs)
         with self._lock:
+            if self._loaded is None:
+                self._load_as_checked()
             expected = self._simulated(arrays, observe) if observe or self._loaded is None else {}
             for feature in self.inputs:
                 self._fill(feature.name, arrays[feature.name], feature.dtype)
@@ -136,6 +144,13 @@ class CoreMLModel:
                 return self._run(*self._loaded)
             except RuntimeError as error:
                 raise PackageError(f"Core ML could not run {self.package.path}: {error}") from error
+
+    def _load_as_checked(self) -> None:
+        """If the units that passed before now fail to load, the check is simply made again."""
+        if (units := checked_units(self._compiled, self._check)) in self._candidates:
+            with suppress(RuntimeError):
+                self._loaded = self._load(units)
+                self.compute_units = units
 
     def _fill(self, name: str, array: np.ndarray, dtype: np.dtype) -> None:
         # The bridge reads strides as unsigned, and swaps a float16 array for a short-lived copy.
@@ -169,8 +184,8 @@ class CoreMLModel:
         """The outputs that are grossly off, except those that rounding alone moves as far."""
         wrong = [name for name in expected if _grossly_differs(results[name], expected[name])]
         noisy = {n for n in wrong if results[n].shape == expected[n].shape and np.isfinite(results[n]).all()}
-        for nudge in _NUDGES if noisy else ():
-            other = self._simulated({k: x * nudge if x.dtype.kind == "f" else x for k, x in arrays.items()})
+        for inputs in nudged(list(arrays.values()), _NUDGE) if noisy else ():
+            other = self._simulated(dict(zip(arrays, inputs, strict=True)))
             wrong = [n for n in wrong if n not in noisy or not _grossly_differs(other[n], expected[n])]
         return wrong
 
@@ -178,7 +193,7 @@ class CoreMLModel:
         self, arrays: dict[str, np.ndarray], expected: dict[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
         failures: list[str] = []
-        for units in _COMPUTE_UNITS:
+        for units in self._candidates:
             try:
                 loaded = self._load(units)
                 results = self._run(*loaded)
@@ -190,22 +205,29 @@ class CoreMLModel:
                 continue
             if failures:
                 warnings.warn(f"Core ML uses {units}, because {'; '.join(failures)}", stacklevel=3)
-            self._loaded, self.compute_units = loaded, units
+            self._loaded = loaded
+            self.compute_units = units
+            remember_units(self._compiled, self._check, units)
             return results
         raise PackageError(f"Core ML could not run {self.package.path}: {'; '.join(failures)}")
 
     def _load(self, units: str) -> tuple[Any, Any]:
         model = self._coremltools.models.CompiledMLModel(
-            self._compiled,
-            compute_units=self._coremltools.ComputeUnit[units],
+            str(self._compiled),
+            compute_units=self._coremltools.ComputeUnit[units.upper()],
             function_name=self.function.name if self.package.is_multifunction else None,
         )
         return model, model.make_state() if self.function.states else None
 
     def compute_plan(self) -> list[Placement]:
         """Core ML's own plan for this function. Ops that it places nowhere are left out."""
+        if self.function.name != self.package.default_function:
+            raise PackageError(
+                f"Core ML plans only a package's default function, {self.package.default_function}"
+            )
+        units = self.compute_units or self._candidates[0]
         plan = self._coremltools.models.compute_plan.MLComputePlan.load_from_path(
-            self._compiled, self._coremltools.ComputeUnit[self.compute_units]
+            str(self._compiled), self._coremltools.ComputeUnit[units.upper()]
         )
         kinds = self._coremltools.models.compute_device
         devices = {
@@ -224,6 +246,14 @@ class CoreMLModel:
         return placements
 
 
+def _candidates(function: MilFunction, opening: Opening) -> tuple[str, ...]:
+    """Left to choose among all its devices, Core ML may never use the Neural Engine."""
+    if opening.compute_units != "auto":
+        return (opening.compute_units,)
+    has_float16 = any(value.dtype == "fp16" for op in function.block.walk() for value in op.outputs)
+    return ("cpu_and_ne", "cpu_and_gpu", "cpu_only") if has_float16 else ("cpu_and_gpu", "cpu_only")
+
+
 def _grossly_differs(result: np.ndarray, expected: np.ndarray) -> bool:
     if result.shape != expected.shape:
         return True
@@ -236,10 +266,10 @@ def _grossly_differs(result: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def open_model(
-    path: str | PathLike[str], function: str | None = None, *, cached: bool = True
+    path: str | PathLike[str], function: str | None = None, opening: Opening = _DEFAULT
 ) -> CoreMLModel | Simulator:
     """Load one function of a package. Without Core ML it is simulated."""
     package = read_package(path)
     if why_absent(package.function(function).opset):
         return Simulator(package, function)
-    return CoreMLModel(package, function, cached)
+    return CoreMLModel(package, function, opening)

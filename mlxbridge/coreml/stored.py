@@ -3,7 +3,6 @@
 import math
 import mmap
 import os
-import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +11,7 @@ from typing import Any
 import numpy as np
 
 from mlxbridge.arrays import ceil_div
-from mlxbridge.errors import MLXBridgeError
-
-
-class PackageError(MLXBridgeError):
-    """A Core ML package is damaged, or holds something that cannot run here."""
-
-    def __init__(self, message: str) -> None:
-        # It may quote a damaged file or Core ML's own report, and must stay one line.
-        super().__init__(re.sub(r"\s*[\r\n]\s*", " ", message))
+from mlxbridge.errors import PackageError
 
 
 @dataclass(frozen=True)

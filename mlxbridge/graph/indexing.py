@@ -1,11 +1,14 @@
 """MLX's indexing primitives, which Python reaches only through subscripts, in terms of those subscripts."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlxbridge.arrays import alias
+from mlxbridge.graph.ir import Node
 
 _UPDATERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -61,3 +64,31 @@ def masked_scatter(x: mx.array, mask: mx.array, source: mx.array) -> mx.array:
     mask, source = mask.reshape(x.shape[0], -1), source.reshape(x.shape[0], -1)
     turn = mx.minimum(mx.cumsum(mask.astype(mx.int32), axis=1, inclusive=False), source.shape[1] - 1)
     return mx.where(mask, mx.take_along_axis(source, turn, axis=1), x.reshape(mask.shape))
+
+
+def check_indices(node: Node, operands: Sequence[mx.array]) -> None:
+    """Raise IndexError where MLX would read or write outside an array. This evaluates the indices."""
+    for indices, least, most in _allowed(node, operands):
+        host = np.asarray(indices)
+        for index in (int(host.min()), int(host.max())) if host.size else ():
+            if not least <= index <= most:
+                raise IndexError(f"index {index} is out of bounds for {node}, which takes {least} to {most}")
+
+
+def _allowed(node: Node, operands: Sequence[mx.array]) -> list[tuple[mx.array, int, int]]:
+    """Each of the node's arrays of indices, with the least and the greatest that it may hold."""
+    if node.op in ("GatherMM", "GatherQMM"):
+        counts = (math.prod(x.shape[:-2]) for x in operands[:2])
+        return [(indices, 0, count - 1) for indices, count in zip(operands[-2:], counts, strict=True)]
+    if node.op in ("GatherAxis", "ScatterAxis"):
+        size = operands[0].shape[node.attrs["axis"]]
+        return [(operands[1], -size, size - 1)]
+    if node.op not in ("DynamicSlice", "DynamicSliceUpdate", "Gather", "Scatter"):
+        return []
+    shape, axes = operands[0].shape, node.attrs["axes"]
+    if node.op.startswith("Dynamic"):
+        window = (node.output if node.op == "DynamicSlice" else operands[1]).shape
+        starts = operands[-1].reshape(-1)
+        return [(starts[i], 0, shape[axis] - window[axis]) for i, axis in enumerate(axes)]
+    window = node.attrs["slice_sizes"] if node.op == "Gather" else operands[-1].shape[-len(shape) :]
+    return [(operands[1 + i], -shape[axis], shape[axis] - window[axis]) for i, axis in enumerate(axes)]

@@ -159,7 +159,7 @@ _RULES: dict[str, Rule] = {
 
 
 def _fft(node: Node, x: mx.array, axes: Sequence[int], inverse: bool, real: bool) -> mx.array:
-    transform = getattr(mx.fft, "i" * inverse + "r" * real + "fftn")
+    transform = getattr(mx.fft, f"{'i' if inverse else ''}{'r' if real else ''}fftn")
     return transform(x, [(node.output if inverse else x).shape[axis] for axis in axes], axes)
 
 
@@ -205,6 +205,12 @@ def run_node(node: Node, operands: Sequence[mx.array]) -> list[mx.array]:
     with mx.stream(mx.cpu) if cpu_only and mx.default_device() != mx.cpu else nullcontext():
         results = as_list(rule(*operands, **node.attrs))
         return [y.astype(v.dtype).reshape(v.shape) for y, v in zip(results, node.outputs, strict=True)]
+
+
+def run_checked(node: Node, operands: Sequence[mx.array]) -> list[mx.array]:
+    """`run_node`, with an IndexError in place of MLX's crash."""
+    indexing.check_indices(node, operands)
+    return run_node(node, operands)
 
 
 def steps(

@@ -7,6 +7,8 @@ from typing import Any
 
 import mlx.core as mx
 
+Shape = tuple[int, ...]
+
 
 @dataclass(eq=False, slots=True)
 class Value:
@@ -14,13 +16,11 @@ class Value:
 
     `data` may be a lazy view of a model's weight, so nothing is copied until someone reads it. A weight
     that is only cast up to float32 stays in its half precision.
-    `bounds` is the least and the greatest integer that a back end has proven, or assumes, it to hold.
     """
 
     shape: tuple[int, ...]
     dtype: mx.Dtype
     data: mx.array | None = field(default=None, repr=False)
-    bounds: tuple[int, int] | None = None
 
     @classmethod
     def constant(cls, data: mx.array) -> "Value":
@@ -38,6 +38,10 @@ class Value:
     @property
     def is_inexact(self) -> bool:
         return mx.issubdtype(self.dtype, mx.inexact)
+
+    @property
+    def is_float(self) -> bool:
+        return mx.issubdtype(self.dtype, mx.floating)
 
     @property
     def ndim(self) -> int:
@@ -100,6 +104,14 @@ class Graph:
             for value in dict.fromkeys(node.inputs):
                 readers.setdefault(value, []).append(node)
         return readers
+
+    def statics(self) -> set[Value]:
+        """The constants, and the results that depend on nothing else, such as dequantised weights."""
+        found = {x for node in self.nodes for x in node.inputs if x.is_constant}
+        for node in self.nodes:
+            if found.issuperset(node.inputs):
+                found.update(node.outputs)
+        return found
 
     def pruned(self) -> "Graph":
         """The graph without the nodes that no output needs."""

@@ -1,7 +1,7 @@
 """Splits a graph into the parts that a back end runs and the parts that stay in MLX."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlxbridge.graph.interpreter import run_node
 from mlxbridge.graph.ir import Graph, Node, Value, subgraph
@@ -13,14 +13,14 @@ _TOO_SMALL = "too little work to repay leaving MLX"
 
 
 @dataclass(frozen=True)
-class Part:
+class Piece:
     """`why` holds the reasons that the part stays in MLX, and is empty if it does not."""
 
     graph: Graph
     why: tuple[str, ...] = ()
 
 
-def partition(graph: Graph, refusals: Mapping[Node, str]) -> list[Part]:
+def partition(graph: Graph, refusals: Mapping[Node, str]) -> list[Piece]:
     """As few parts as the flow of data allows, in running order.
 
     `refusals` gives the nodes that the back end cannot run, and why. If there are none, the one part is
@@ -28,10 +28,12 @@ def partition(graph: Graph, refusals: Mapping[Node, str]) -> list[Part]:
     """
     refused = {node: f"{node.label}: {reason}" for node, reason in refusals.items()}
     if not graph.inputs or not graph.outputs:
-        return [Part(graph, ("the function has no inputs or no outputs that hold data",))]
+        return [Piece(graph, ("the function has no inputs or no outputs that hold data",))]
     if not refused:
-        return [Part(graph)]
-    nodes = _without_constants(graph.nodes)
+        return [Piece(graph)]
+    kept = _without_constants(graph)
+    nodes = list(kept.values())
+    refused = {kept[node]: reason for node, reason in refused.items() if node in kept}
     while True:
         stages = min((_stages(nodes, refused, first) for first in (True, False)), key=len)
         islands = [stage for stage in stages if stage[0] not in refused and not _repays_crossing(stage)]
@@ -40,16 +42,17 @@ def partition(graph: Graph, refusals: Mapping[Node, str]) -> list[Part]:
         refused.update((node, _TOO_SMALL) for island in islands for node in island)
 
 
-def _without_constants(nodes: list[Node]) -> list[Node]:
+def _without_constants(graph: Graph) -> dict[Node, Node]:
     """Fold what simplifying left to a back end, so that no constant has to cross between parts."""
-    kept = []
-    for node in nodes:
-        operands = [value.array() for value in node.inputs if value.is_constant]
-        if len(operands) < len(node.inputs):
-            kept.append(node)
-            continue
-        for value, data in zip(node.outputs, run_node(node, operands), strict=True):
-            value.data = data
+    folded: dict[Value, Value] = {}
+    kept = {}
+    for node in graph.nodes:
+        inputs = tuple(folded.get(x, x) for x in node.inputs)
+        if all(x.is_constant for x in inputs) and not set(node.outputs) & set(graph.outputs):
+            results = run_node(node, [x.array() for x in inputs])
+            folded.update(zip(node.outputs, map(Value.constant, results), strict=True))
+        else:
+            kept[node] = replace(node, inputs=inputs)
     return kept
 
 
@@ -58,27 +61,31 @@ def _stages(nodes: list[Node], refused: dict[Node, str], mlx_first: bool) -> lis
     ready: dict[Value, int] = {}
     stages: dict[int, list[Node]] = {}
     for node in nodes:
-        stage = max(ready.get(value, 0) for value in node.inputs)
-        stage += (stage % 2 == 0) != ((node in refused) == mlx_first)
+        stage = max((ready.get(value, 0) for value in node.inputs), default=0)
+        is_mlx_stage = (stage % 2 == 0) == mlx_first
+        if is_mlx_stage != (node in refused):
+            stage += 1
         stages.setdefault(stage, []).append(node)
         ready.update(dict.fromkeys(node.outputs, stage))
     return [stages[stage] for stage in sorted(stages)]
 
 
 def _repays_crossing(nodes: list[Node]) -> bool:
+    if not subgraph(nodes, []).inputs:
+        return False
     work = sum(max(v.size for v in node.inputs + node.outputs) for node in nodes if node.op not in MOVEMENT)
     return work >= _CROSSING_COST or any(node.op in PRODUCTS for node in nodes)
 
 
-def _parts(graph: Graph, stages: list[list[Node]], refused: dict[Node, str]) -> list[Part]:
+def _parts(graph: Graph, stages: list[list[Node]], refused: dict[Node, str]) -> list[Piece]:
     parts, needed = [], set(graph.outputs)
     for nodes in reversed(stages):
         part = subgraph(nodes, (value for node in nodes for value in node.outputs if value in needed))
         needed.update(part.inputs)
         reasons = dict.fromkeys(refused[node] for node in nodes if node in refused)
-        parts.append(Part(part, tuple(sorted(reasons, key=lambda reason: reason == _TOO_SMALL))))
+        parts.append(Piece(part, tuple(sorted(reasons, key=lambda reason: reason == _TOO_SMALL))))
     if not any(part.why for part in parts):
-        parts.append(Part(Graph([], [], []), ("it holds constants that only MLX can compute",)))
+        parts.append(Piece(Graph([], [], []), ("it holds constants that only MLX can compute",)))
     holder = next(part for part in parts if part.why)
     holder.graph.outputs.extend(dict.fromkeys(value for value in graph.outputs if value.is_constant))
     return parts[::-1]

@@ -1,4 +1,4 @@
-"""Replay with float32 in place of float16 and bfloat16: what a graph computes, less MLX's own rounding."""
+"""Runs nodes with float32 in place of half precision: what a graph computes, less MLX's own rounding."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,25 +7,27 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import HALVES, evaluate
-from mlxbridge.graph.interpreter import run_node
+from mlxbridge.graph.interpreter import run_checked
 from mlxbridge.graph.ir import Node, Value
 
 _READS_BITS = frozenset({"CustomKernel", "Host", "Quantize", "View"})
+# The most elements in the patches of a convolution that is run as a matrix product.
+_PATCH_LIMIT = 1 << 26
 
 
 def run_precisely(node: Node, operands: Sequence[mx.array]) -> list[mx.array]:
     """A `run` for `interpret` and `steps`. It evaluates, so that one widened weight exists at a time."""
     if node.op in _READS_BITS:
-        return run_node(node, [x.astype(value.dtype) for x, value in zip(operands, node.inputs, strict=True)])
-    if node.op == "Linear":
-        # On Linux, NumPy's matrix product is many times faster than MLX's.
-        x, weight, *bias = (np.asarray(_wide(x)) for x in operands)
-        with np.errstate(all="ignore"):
-            return [mx.array(sum(bias, x @ weight.T), _wide_dtype(node.output.dtype))]
+        return run_checked(
+            node, [x.astype(value.dtype) for x, value in zip(operands, node.inputs, strict=True)]
+        )
     outputs = tuple(Value(y.shape, _wide_dtype(y.dtype)) for y in node.outputs)
     # A GPU may round the operands of a float32 matrix product.
-    with mx.stream(mx.cpu):
-        results = run_node(replace(node, outputs=outputs), list(map(_wide, operands)))
+    with mx.stream(mx.cpu), np.errstate(all="ignore"):
+        wide = [x.astype(_wide_dtype(x.dtype)) for x in operands]
+        if outputs[0].dtype == mx.float32 and (product := _product(node, wide)) is not None:
+            return [mx.array(np.ascontiguousarray(product).reshape(node.output.shape))]
+        results = run_checked(replace(node, outputs=outputs), wide)
     evaluate(results)
     return results
 
@@ -34,5 +36,35 @@ def _wide_dtype(dtype: mx.Dtype) -> mx.Dtype:
     return mx.float32 if dtype in HALVES else dtype
 
 
-def _wide(x: mx.array) -> mx.array:
-    return x.astype(_wide_dtype(x.dtype))
+def _product(node: Node, operands: Sequence[mx.array]) -> np.ndarray | None:
+    """The common products in NumPy, whose BLAS on Linux is many times faster than MLX's."""
+    if node.op == "Linear":
+        x, weight, *bias = map(np.asarray, operands)
+        return sum(bias, x.reshape(-1, x.shape[-1]) @ weight.T)
+    if node.op == "Matmul":
+        return np.matmul(*map(np.ascontiguousarray, operands))
+    if node.op == "QuantizedMatmul" and node.attrs["mode"] == "affine":
+        rows, words, scales, biases = operands
+        weight = np.asarray(
+            mx.dequantize(words, scales, biases, node.attrs["group_size"], node.attrs["bits"])
+        )
+        return np.asarray(rows) @ (weight.mT if node.attrs["transpose"] else weight)
+    return _convolution(node, *map(np.asarray, operands)) if node.op == "Convolution" else None
+
+
+def _convolution(node: Node, x: np.ndarray, weight: np.ndarray) -> np.ndarray | None:
+    attrs = node.attrs
+    widths = list(zip(attrs["padding_lo"], attrs["padding_hi"], strict=True))
+    is_plain = attrs["groups"] == 1 == max(attrs["input_dilation"] + attrs["kernel_dilation"])
+    patch_size = node.output.size // len(weight) * weight[0].size
+    if not is_plain or attrs["flip"] or np.min(widths) < 0 or patch_size > _PATCH_LIMIT:
+        return None
+    places = tuple(range(1, x.ndim - 1))
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(x, [(0, 0), *widths, (0, 0)]),
+        weight.shape[1:-1],
+        places,
+    )
+    windows = windows[:, *(slice(None, None, stride) for stride in attrs["strides"])]
+    patches = np.moveaxis(windows, x.ndim - 1, -1).reshape(-1, weight[0].size)
+    return patches @ weight.reshape(len(weight), -1).T

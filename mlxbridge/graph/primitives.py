@@ -31,3 +31,6 @@ HOST_FUNCTIONS: dict[str, Any] = {
     **dict.fromkeys(("det", "lu", "lu_factor", "slogdet", "solve"), mx.linalg),
     **dict.fromkeys(("from_fp8", "gather_qqmm", "qqmm", "quantize", "segmented_mm", "to_fp8"), mx),
 }
+COMPARISONS = frozenset({"Greater", "GreaterEqual", "Less", "LessEqual"})
+NORMS = frozenset({"LayerNorm", "Normalize", "RMSNorm"})
+RANKINGS = frozenset({"ArgPartition", "ArgReduce", "ArgSort"})

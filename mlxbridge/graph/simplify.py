@@ -9,10 +9,8 @@ import mlx.core as mx
 
 from mlxbridge.arrays import HALVES, evaluate
 from mlxbridge.graph.interpreter import run_node
-from mlxbridge.graph.ir import Graph, Node, Value
+from mlxbridge.graph.ir import Graph, Node, Shape, Value
 from mlxbridge.graph.primitives import BROADCASTING, RESHAPES, UNARY
-
-Shape = tuple[int, ...]
 
 # Up to this many elements, a constant is computed at once, and a broadcast of one is written out.
 _SMALL = 1024

@@ -57,8 +57,9 @@ def _is_gradient(wrapper: Any) -> bool:
         if event == "call":
             raise Reached
 
-    previous = sys.getprofile()
+    previous, is_collecting = sys.getprofile(), gc.isenabled()
     try:
+        gc.disable()  # a finaliser would be stopped in the function's place
         sys.setprofile(stop)
         _call(wrapper, mlxbridge_probe=None)
     except (ValueError, TypeError) as error:
@@ -67,6 +68,8 @@ def _is_gradient(wrapper: Any) -> bool:
         pass
     finally:
         sys.setprofile(previous)
+        if is_collecting:
+            gc.enable()
     return False
 
 

@@ -44,7 +44,10 @@ would only say that you add flour until it feels right, and that you will know i
 
 def sample_ids(model: LanguageModel, count: int, text: str = FOR_CONVERSION) -> list[int]:
     """`count` ids of `text`, repeated as needed. A model without a tokenizer gets seeded random ones."""
-    if model.has_tokenizer:
-        return list(itertools.islice(itertools.cycle(model.encode(text)), count))
+    if model.has_tokenizer or text not in (FOR_CONVERSION, FOR_CHECKING):
+        ids = model.encode(text)
+        if not ids:
+            raise ValueError("the text is empty")
+        return list(itertools.islice(itertools.cycle(ids), count))
     vocabulary = model.config.get("text_config", {}).get("vocab_size") or model.config.get("vocab_size", 2)
     return np.random.default_rng(len(text)).integers(vocabulary, size=count).tolist()

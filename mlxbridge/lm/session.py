@@ -56,6 +56,12 @@ class Session:
                 logits, new = self.decode(*self.arguments(part, 1))
             self.store(new, len(part))
             done += len(part)
+        # Minus infinity may rule a token out, but the best logit must be a number.
+        if mx.isnan(logits).any() or not mx.isfinite(logits.max()):
+            raise MLXBridgeError(
+                f"the model's logits are not finite after {self.position} tokens: convert it with this "
+                "text as an --example, or with --precision float32"
+            )
         return logits[0, -1]
 
     def arguments(self, ids: Sequence[int], length: int) -> tuple[mx.array, mx.array, Cache]:

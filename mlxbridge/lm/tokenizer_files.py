@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlxbridge.errors import MLXBridgeError
 from mlxbridge.lm.loading import CODE_FILES, TOKENIZER_FILES, LanguageModel
-from mlxbridge.runtime.atomic import replacing
+from mlxbridge.runtime.bundle.atomic import replacing
 
 DIGEST_KEY = "mlxbridge.tokenizer"
 _LISTING = "mlxbridge.json"

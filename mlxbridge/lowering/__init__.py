@@ -1,4 +1,7 @@
-"""From MLX's primitives to MIL. Importing a family of rules enters it in the table."""
+"""From MLX's primitives to a small set of tensor ops, which every format writes.
+
+The ops have the names and parameters of MIL's. Importing a family of rules enters it in the table.
+"""
 
 from mlxbridge.lowering import (  # noqa: F401
     arithmetic,
@@ -13,7 +16,17 @@ from mlxbridge.lowering import (  # noqa: F401
     reductions,
     sorting,
 )
-from mlxbridge.lowering.graph import Lowered, lower
-from mlxbridge.lowering.support import refusals
+from mlxbridge.lowering.graph import Lowered, Origin, lower
+from mlxbridge.lowering.support import IntegerBounds, assumed_bounds, refusals
+from mlxbridge.lowering.table import Unsupported, Vocabulary
 
-__all__ = ["Lowered", "lower", "refusals"]
+__all__ = [
+    "IntegerBounds",
+    "Lowered",
+    "Origin",
+    "Unsupported",
+    "Vocabulary",
+    "assumed_bounds",
+    "lower",
+    "refusals",
+]

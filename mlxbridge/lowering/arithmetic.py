@@ -100,7 +100,7 @@ def maximum(node: Node, a: Var, b: Var) -> Var:
 
 @lowers("Log")
 def log(node: Node, x: Var, base: str) -> Var:
-    return expr.before_views(x, functions.log_of_any) / natural_log(base)
+    return functions.log(x) / natural_log(base)
 
 
 def natural_log(base: str) -> float:
@@ -115,7 +115,7 @@ def sqrt(node: Node, x: Var, reciprocal: bool) -> Var:
 @lowers("Divide")
 def divide(node: Node, x: Var, y: Var) -> Var:
     if not x.is_float:
-        raise Unsupported("Core ML has no division of integers that rounds towards zero")
+        raise Unsupported("FORMAT has no division of integers that rounds towards zero")
     return x / y
 
 

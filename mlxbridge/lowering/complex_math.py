@@ -31,7 +31,7 @@ def part_by_part(node: Node, *operands: Any, **attrs: Any) -> Any:
 @lowers_complex("Scatter", "ScatterAxis", "SliceUpdate")
 def update(node: Node, *operands: Any, kind: str, **attrs: Any) -> Any:
     if kind not in ("set", "sum"):
-        raise Unsupported(f"Core ML has no complex {kind} at indices")
+        raise Unsupported(f"FORMAT has no complex {kind} at indices")
     return part_by_part(node, *operands, kind=kind, **attrs)
 
 
@@ -53,7 +53,7 @@ def view(node: Node, x: Any) -> Any:
     if source == target:
         return x
     if mx.float32 not in (source, target):
-        raise Unsupported("Core ML can read complex64 only as float32")
+        raise Unsupported("FORMAT can read complex64 only as float32")
     shape = node.output.shape
     return expr.reshape(x.stacked(), shape) if target == mx.float32 else Complex.unstacked(x, shape)
 
@@ -220,6 +220,6 @@ def scan(node: Node, z: Complex, kind: str, axis: int, reverse: bool, inclusive:
     if kind == "sum":
         return part_by_part(node, z, **node.attrs)
     if kind not in _STEPS or not (inclusive or kind == "prod"):
-        raise Unsupported(f"Core ML has no complex running {kind}")
+        raise Unsupported(f"FORMAT has no complex running {kind}")
     y = doubling_scan(_STEPS[kind], z, axis, reverse)
     return y if inclusive else shifted(y, Complex.constant(1, z.dtype), axis, reverse)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlxbridge.graph import Node
@@ -77,12 +77,30 @@ def _channels_last(op: str, shape: expr.Shape, inputs: dict[str, Any], params: d
 
 
 def _direct(x: Var, weight: Var, bias: Var | None, geometry: _Geometry, shape: expr.Shape) -> Var:
+    if geometry.groups > 1 and weight.shape[-1] > 1 and max(geometry.dilations) > 1:
+        return _group_by_group(x, weight, bias, geometry, shape)
     low, high = list(geometry.low), list(geometry.high)
     for i in range(len(low)):
         if min(low[i], high[i]) < 0:
             x, low[i], high[i] = expr.pad(x, i + 1, low[i], high[i]), 0, 0
     inputs = {"x": _channels_first(x), "weight": _channels_first(weight), **({"bias": bias} if bias else {})}
     return _channels_last("conv", shape, inputs, geometry.params(geometry.strides, low, high))
+
+
+def _group_by_group(x: Var, weight: Var, bias: Var | None, geometry: _Geometry, shape: expr.Shape) -> Var:
+    """Core ML has crashed on a convolution that is both grouped and dilated."""
+    inputs, outputs = weight.shape[-1], shape[-1] // geometry.groups
+    parts = [
+        _direct(
+            expr.take_range(x, -1, group * inputs, inputs),
+            expr.take_range(weight, 0, group * outputs, outputs),
+            bias and expr.take_range(bias, 0, group * outputs, outputs),
+            replace(geometry, groups=1),
+            (*shape[:-1], outputs),
+        )
+        for group in range(geometry.groups)
+    ]
+    return expr.concat(parts, -1)
 
 
 def pointwise_convolution(x: Var, weight: Var, bias: Var | None) -> Var | None:
@@ -116,9 +134,9 @@ def _as_matmul(x: Var, weight: Var, geometry: _Geometry, shape: expr.Shape) -> V
     """Core ML's convolutions fail on most devices unless the weight is constant."""
     kernel, groups = weight.shape[1:-1], geometry.groups
     if len(kernel) > 2:
-        raise Unsupported("Core ML needs a constant weight for a 3-D convolution")
+        raise Unsupported("FORMAT needs a constant weight for a 3-D convolution")
     if math.prod((*shape[:-1], *kernel, x.shape[-1])) > _PATCH_LIMIT:
-        raise Unsupported("Core ML needs a constant weight for a convolution this large")
+        raise Unsupported("FORMAT needs a constant weight for a convolution this large")
     for i, reach in reversed(list(enumerate(geometry.reaches(kernel)))):
         x = expr.pad(
             _dilated(x, i + 1, geometry.input_dilations[i]), i + 1, geometry.low[i], geometry.high[i]
@@ -143,6 +161,11 @@ def _dilated(x: Var, axis: int, dilation: int) -> Var:
 
 @lowers("Pool")
 def pool(node: Node, x: Var, kind: str, kernel: expr.Shape, factor: float, **placement: Sequence[int]) -> Var:
+    if kind == "avg" and max(placement["strides"]) > 1:
+        # Core ML has given wrong averages when it pads a strided pool itself.
+        for axis, (low, high) in enumerate(zip(placement["low"], placement["high"], strict=True), 1):
+            x = expr.pad(x, axis, low, high)
+        placement["low"] = placement["high"] = (0,) * len(kernel)
     params = {"kernel_sizes": kernel, **_placement(**placement), "ceil_mode": False}
     if kind == "avg":
         params["exclude_padding_from_average"] = False

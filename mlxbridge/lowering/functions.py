@@ -12,7 +12,7 @@ exp, log, sqrt, rsqrt, sin, cos, sinh, cosh, tanh = (
 )
 
 # From here on, x * x + 1 rounds to x * x.
-_HUGE = {"fp16": 64.0, "fp32": 8192.0}
+_HUGE = 8192.0
 # M. Giles, "Approximating the erfinv function": polynomials for the centre and for the tails.
 _ERFINV_CENTRE = (
     *(2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 2.1858087e-04),
@@ -73,32 +73,18 @@ def log_sum_exp(x: Var, axis: int) -> Var:
     """MIL's own op does not subtract the maximum on the Neural Engine."""
     peak = expr.reduce("max", x, [axis])
     shift = select(is_finite(peak), peak, 0)
-    return _log_of_sum(exp(x - shift), axis) + shift
-
-
-def _log_of_sum(terms: Var, axis: int) -> Var:
-    """Each term is at most one, so only very many overflow float16."""
-    wide = expr.cast(terms, "fp32") if terms.shape[axis] >= 2**15 else terms
-    return expr.cast(log(expr.reduce("sum", wide, [axis])), terms.dtype)
-
-
-def log_of_any(x: Var) -> Var:
-    """The logarithm of a softmax comes from its input, since small probabilities underflow float16."""
-    if x.op != "softmax" or x.dtype != "fp16":
-        return log(x)
-    shifted = x.x - expr.reduce("max", x.x, [x.params["axis"]])
-    return shifted - _log_of_sum(exp(shifted), x.params["axis"])
+    return log(expr.reduce("sum", exp(x - shift), [axis])) + shift
 
 
 def arcsinh(x: Var) -> Var:
     size = abs(x)
     moderate = log1p(size + size * size / (sqrt(size * size + 1) + 1))
-    magnitude = select(size > _HUGE[x.dtype], log(size) + math.log(2), moderate)
+    magnitude = select(size > _HUGE, log(size) + math.log(2), moderate)
     return select(x < 0, -magnitude, magnitude)
 
 
 def arccosh(x: Var) -> Var:
-    return select(x > _HUGE[x.dtype], log(x) + math.log(2), log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)))
+    return select(x > _HUGE, log(x) + math.log(2), log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)))
 
 
 def arctan2(y: Var, x: Var) -> Var:
@@ -110,15 +96,13 @@ def arctan2(y: Var, x: Var) -> Var:
 
 
 def hypot(x: Var, y: Var) -> Var:
-    """Without squaring either, which overflows float16 from 256."""
+    """Without squaring either, which could overflow."""
     large, small = expr.maximum(abs(x), abs(y)), expr.minimum(abs(x), abs(y))
     ratio = select(large.equals(small), 1, small / large)
     return large * sqrt(ratio * ratio + 1)
 
 
 def erfinv(x: Var) -> Var:
-    """In float32, since the coefficients underflow float16."""
-    x = expr.cast(x, "fp32")
     w = -log((1 - x) * (x + 1))
     ratio = select(w < 5, _polynomial(_ERFINV_CENTRE, w - 2.5), _polynomial(_ERFINV_TAIL, sqrt(w) - 3))
     return select(abs(x).equals(1), math.inf, ratio) * x
@@ -129,8 +113,7 @@ def _polynomial(coefficients: Sequence[float], x: Var) -> Var:
 
 
 def remainder(x: Var, y: Var) -> Var:
-    """With the sign of `y`, in float32, and exact for quotients up to about 2^46."""
-    x, y = expr.cast(x, "fp32"), expr.cast(y, "fp32")
+    """With the sign of `y`, and exact for quotients up to about 2^46."""
     rest = select(abs(x) < abs(y), x, _nearest_remainder(_nearest_remainder(x, y), y))
     return select(rest.differs(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
 

@@ -1,50 +1,77 @@
-"""Lowers a whole graph to a MIL function, between the features that Core ML can pass in and out."""
+"""Lowers a whole graph to a function, between the features that a package can pass in and out."""
 
 import math
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlxbridge.arrays import dtype_name
-from mlxbridge.errors import ConversionError
 from mlxbridge.graph import Graph, Value
 from mlxbridge.lowering import expr, integers
 from mlxbridge.lowering.expr import Var
-from mlxbridge.lowering.nodes import Tensor, lower_node, lowered_dtype, tensor_for
+from mlxbridge.lowering.nodes import IntegerBounds, Tensor, lower_node, lowered_dtype, tensor_for
 from mlxbridge.lowering.pairs import Complex
-from mlxbridge.lowering.patterns import fused
-from mlxbridge.lowering.table import Unsupported
+from mlxbridge.lowering.table import Unsupported, Vocabulary
+
+
+class Origin(NamedTuple):
+    """A variable holds the result of the node with this number, divided by 2^exponent."""
+
+    node: int
+    exponent: int = 0
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """`origins` gives the index of the node whose result a variable holds, in some layout."""
+    """Each input and output is one feature, with its elements in C order.
+
+    Integers and booleans are int32, float16 stays as it is, other floats are float32, and complex values have
+    a last axis of two. A variable that has an origin may hold its elements in another order.
+    """
 
     inputs: list[Var]
     outputs: list[Var]
-    origins: dict[Var, int]
+    origins: dict[Var, Origin]
 
 
-def lower(graph: Graph, precision: str) -> Lowered:
-    inputs = [_input(value) for value in graph.inputs]
+def lower(
+    graph: Graph,
+    vocabulary: Vocabulary,
+    bounds: IntegerBounds,
+    *,
+    origins: Mapping[Value, Origin],
+    in_order: Container[Value] = (),
+    uncompressed: Container[Value] = (),
+) -> Lowered:
+    """Each node runs in float16 unless it is marked `float32`. Raises Unsupported if one cannot run.
+
+    Args:
+        origins: For the values that verification may look for.
+        in_order: Those of them that it must find with their elements in C order.
+        uncompressed: The results of the nodes whose weights must be stored as they are.
+    """
+    inputs = [_input(value, bounds) for value in graph.inputs]
     known = {value: _from_feature(x, value) for value, x in zip(graph.inputs, inputs, strict=True)}
-    origins: dict[Var, int] = {}
-    for index, node in enumerate(fused(graph)):
-        try:
-            results = lower_node(node, known, "fp32" if precision == "float32" or node.float32 else "fp16")
-        except Unsupported as reason:
-            raise ConversionError(f"{node}: {reason}") from None
-        known.update(zip(node.outputs, results, strict=True))
-        if isinstance(y := results[0], Var):
+    traced: dict[Var, Origin] = {}
+    for node in graph.nodes:
+        results = lower_node(node, known, bounds, vocabulary, is_layer=node.output not in uncompressed)
+        if isinstance(y := results[0], Var) and node.output in origins:
+            if node.output in in_order:
+                flat = expr.reshape(y, (-1,))
+                y = Var("identity", flat.shape, y.dtype, {"x": flat}, bounds=y.bounds)
+                results[0] = expr.reshape(y, node.output.shape)
             while y.op in ("reshape", "transpose"):
                 y = y.x
-            origins.setdefault(y, index)
+            traced.setdefault(y, origins[node.output])
+        known.update(zip(node.outputs, results, strict=True))
     outputs = [_to_feature(tensor_for(value, known, _feature_dtype(value)), value) for value in graph.outputs]
-    return Lowered(inputs, outputs, origins)
+    return Lowered(inputs, outputs, traced)
 
 
 def _feature_dtype(value: Value) -> str:
-    """Core ML passes only float32, float16 and int32."""
+    """A package passes only float32, float16 and int32."""
     dtype = lowered_dtype(value.dtype, "fp16" if value.dtype == mx.float16 else "fp32")
     return "int32" if dtype == "bool" else dtype
 
@@ -59,10 +86,10 @@ def _feature_shape(value: Value) -> expr.Shape:
     )
 
 
-def _input(value: Value) -> Var:
+def _input(value: Value, bounds: IntegerBounds) -> Var:
     x = Var("input", _feature_shape(value), _feature_dtype(value))
     if mx.issubdtype(value.dtype, mx.integer):
-        x.bounds = value.bounds or integers.carried(value.dtype)
+        x.bounds = bounds.get(value) or integers.carried(value.dtype)
     return x
 
 
@@ -74,10 +101,10 @@ def _from_feature(x: Var, value: Value) -> Tensor:
 
 def _to_feature(y: Tensor, value: Value) -> Var:
     if value.dtype == mx.float64:
-        raise ConversionError("Core ML has no float64 outputs; cast them to float32")
+        raise Unsupported("FORMAT has no float64 outputs; cast them to float32")
     y = y.stacked() if isinstance(y, Complex) else expr.cast(y, _feature_dtype(value))
     if value.dtype in integers.WIDE and not integers.within(y.bounds, expr.INT32):
-        raise ConversionError(
+        raise Unsupported(
             f"{integers.RANGE_REASON}, which this {dtype_name(value.dtype)} output does not fit"
         )
     return expr.reshape(y, _feature_shape(value))

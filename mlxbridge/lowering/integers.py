@@ -17,7 +17,7 @@ from mlxbridge.lowering.table import Unsupported, lowers
 WIDE = (mx.uint32, mx.int64, mx.uint64)
 # What an input of those types is limited to when arithmetic on it needs room, as `ids + 1` does.
 WITH_HEADROOM = (-(2**24), 2**24)
-RANGE_REASON = "Core ML's integers are int32"
+RANGE_REASON = "FORMAT's integers are int32"
 
 
 def limits(dtype: mx.Dtype) -> Bounds:

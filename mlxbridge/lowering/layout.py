@@ -143,5 +143,5 @@ def view(node: Node, x: Var) -> Var:
     if source != target and (
         x.is_float or not mx.issubdtype(target, mx.integer) or source.size != target.size
     ):
-        raise Unsupported(f"Core ML cannot read the bits of {dtype_name(source)} as {dtype_name(target)}")
+        raise Unsupported(f"FORMAT cannot read the bits of {dtype_name(source)} as {dtype_name(target)}")
     return x

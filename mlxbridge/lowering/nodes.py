@@ -8,11 +8,13 @@ import mlx.core as mx
 
 from mlxbridge.graph import Node, Value
 from mlxbridge.lowering import expr, integers
-from mlxbridge.lowering.expr import Var
+from mlxbridge.lowering.expr import Bounds, Var
 from mlxbridge.lowering.pairs import Complex, partwise
-from mlxbridge.lowering.table import COMPLEX_RULES, IN_MLX, RULES, Unsupported
+from mlxbridge.lowering.table import COMPLEX_RULES, IN_MLX, RULES, Unsupported, Vocabulary
 
 Tensor = Var | Complex
+# The least and the greatest that an integer is proven, or assumed, to hold.
+IntegerBounds = Mapping[Value, Bounds]
 
 # Which operand of a node is a layer's weight.
 _WEIGHTS = {"Convolution": 1, "Gather": 0, "GatherMM": 1, "Linear": 1}
@@ -35,8 +37,11 @@ def tensor_for(value: Value, known: Mapping[Value, Tensor], floats: str) -> Tens
     return Complex(re, expr.constant(im, dtype)) if im.any() else Complex.real(re)
 
 
-def lower_node(node: Node, known: Mapping[Value, Tensor], floats: str) -> list[Tensor]:
-    """Raises Unsupported if Core ML cannot run the node."""
+def lower_node(
+    node: Node, known: Mapping[Value, Tensor], bounds: IntegerBounds, vocabulary: Vocabulary, is_layer: bool
+) -> list[Tensor]:
+    """Raises Unsupported if the format cannot run the node. Only a layer's weight may be compressed."""
+    floats = "fp32" if node.float32 else "fp16"
     rule = _rule(node)
     operands = [tensor_for(value, known, floats) for value in node.inputs]
     if node.op == "Broadcast" and node.inputs[0].is_constant:
@@ -45,13 +50,27 @@ def lower_node(node: Node, known: Mapping[Value, Tensor], floats: str) -> list[T
     for value, x in zip(node.inputs, operands, strict=True):
         if isinstance(x, Var) and value.dtype in integers.WIDE and not _is_packed(node, x):
             integers.require_fit(x.bounds, value.dtype)
-    if (at := _WEIGHTS.get(node.op)) is not None and not node.float32:
+    if (at := _WEIGHTS.get(node.op)) is not None and is_layer:
         weight = operands[at]
         if isinstance(weight, Var) and weight.is_constant and weight.is_float:
             operands[at] = replace(weight, is_weight=True)
     results = rule(node, *operands, **node.attrs)
     results = results if isinstance(results, list) else [results]
-    return [partwise(_settled, y, value, floats) for y, value in zip(results, node.outputs, strict=True)]
+    pairs = zip(results, node.outputs, strict=True)
+    results = [partwise(_settled, y, value, floats, bounds.get(value)) for y, value in pairs]
+    if vocabulary.missing:
+        _refuse_missing(results, operands, vocabulary)
+    return results
+
+
+def _refuse_missing(results: list[Tensor], operands: list[Tensor], vocabulary: Vocabulary) -> None:
+    def parts(tensors: list[Tensor]) -> list[Var]:
+        return [x for t in tensors for x in ((t.re, t.im) if isinstance(t, Complex) else (t,))]
+
+    newest_operand = max((x.serial for x in parts(operands)), default=-1)
+    for x in expr.reached(parts(results), through=lambda x: x.serial > newest_operand):
+        if x.op in vocabulary.missing:
+            raise Unsupported(vocabulary.missing[x.op])
 
 
 def _is_packed(node: Node, x: Var) -> bool:
@@ -63,22 +82,22 @@ def _rule(node: Node) -> Any:
     if node.op in IN_MLX:
         raise Unsupported(IN_MLX[node.op])
     if mx.float64 in dtypes:
-        raise Unsupported("Core ML has no float64")
+        raise Unsupported("FORMAT has no float64")
     if not all(value.size for value in node.inputs + node.outputs):
-        raise Unsupported("Core ML has no empty tensors")
+        raise Unsupported("FORMAT has no empty tensors")
     if mx.complex64 in dtypes and node.op in COMPLEX_RULES:
         return COMPLEX_RULES[node.op]
     if node.op not in RULES or mx.complex64 in dtypes:
-        raise Unsupported(f"Core ML has no op for it{' on complex values' if node.op in RULES else ''}")
+        raise Unsupported(f"FORMAT has no op for it{' on complex values' if node.op in RULES else ''}")
     return RULES[node.op]
 
 
-def _settled(y: Var, value: Value, floats: str) -> Var:
+def _settled(y: Var, value: Value, floats: str, assumed: Bounds | None) -> Var:
     """A float keeps the dtype that its rule chose, until a reader asks for another."""
     dtype = lowered_dtype(value.dtype, y.dtype if y.is_float else floats)
     y = expr.broadcast(expr.cast(y, dtype), value.shape)
     if dtype != "int32":
         return y
-    if value.dtype in integers.WIDE and value.bounds:
-        y = expr.bounded(y, value.bounds)
+    if value.dtype in integers.WIDE and assumed:
+        y = expr.bounded(y, assumed)
     return integers.wrapped(y, value.dtype)

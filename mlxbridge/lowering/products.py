@@ -77,9 +77,9 @@ def _weight(dtype: str, *tables: Var, mode: str, **layout: int) -> Var:
     """From packed words, scales and, if the mode is affine, biases."""
     arrays: list[Any] = [x.unrepeated.data for x in tables]
     if any(array is None for array in arrays):
-        raise Unsupported("Core ML's quantised weights must be constants")
+        raise Unsupported("FORMAT's quantised weights must be constants")
     if mode != "affine" and len(arrays) > 2:
-        raise Unsupported("Core ML has no quantised format with a scale for the whole tensor as well")
+        raise Unsupported("FORMAT has no quantised format with a scale for the whole tensor as well")
     rows = mx.broadcast_shapes(*(array.shape[:-1] for array in arrays))
     arrays = [mx.broadcast_to(array, (*rows, array.shape[-1])) for array in arrays]
     packed = Packed(arrays[0], arrays[1], arrays[2] if mode == "affine" else None, mode=mode, **layout)

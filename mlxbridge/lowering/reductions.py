@@ -3,10 +3,12 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 
+from mlxbridge import scans
 from mlxbridge.graph import Node
 from mlxbridge.lowering import expr, functions, integers
 from mlxbridge.lowering.expr import Var
@@ -69,13 +71,24 @@ def scan(node: Node, x: Var, kind: str, axis: int, reverse: bool, inclusive: boo
 
 def doubling_scan(step: Callable[[Any, Any], Any], x: Any, axis: int, reverse: bool) -> Any:
     """An inclusive scan of real or complex values, in a number of steps logarithmic in the length."""
-    size = x.shape[axis]
-    for distance in (1 << level for level in range((size - 1).bit_length())):
-        head, tail = (partwise(expr.take_range, x, axis, start, size - distance) for start in (0, distance))
-        done = partwise(expr.take_range, x, axis, size - distance if reverse else 0, distance)
-        parts = (step(head, tail), done) if reverse else (done, step(head, tail))
-        x = partwise(lambda *xs: expr.concat(xs, axis), *parts)
-    return x
+    return scans.scan(lambda earlier, later, _: step(earlier, later), x, _Axis(axis), reverse=reverse)
+
+
+@dataclass(frozen=True)
+class _Axis(scans.Layout):
+    axis: int
+
+    def length(self, items: Any) -> int:
+        return items.shape[self.axis]
+
+    def take(self, items: Any, places: range) -> Any:
+        return partwise(expr.take_range, items, self.axis, places.start, len(places))
+
+    def join(self, parts: Sequence[Any]) -> Any:
+        return partwise(lambda *xs: expr.concat(xs, self.axis), *parts)
+
+    def interleave(self, even: Any, odd: Any) -> Any:
+        raise NotImplementedError("a doubling scan takes no pairs")
 
 
 def shifted(x: Any, fill: Any, axis: int, reverse: bool) -> Any:

@@ -1,51 +1,71 @@
-"""Which nodes Core ML can run. The answer comes from lowering them, so it cannot differ from the rules."""
+"""Which nodes a format can run. The answer comes from lowering them, so it cannot differ from the rules."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from mlxbridge.graph import Graph, Node, Value
 from mlxbridge.lowering import integers
-from mlxbridge.lowering.expr import INT32, Bounds, Var
-from mlxbridge.lowering.nodes import Tensor, lower_node, lowered_dtype
+from mlxbridge.lowering.expr import Bounds, Var
+from mlxbridge.lowering.nodes import IntegerBounds, Tensor, lower_node, lowered_dtype
 from mlxbridge.lowering.pairs import Complex
-from mlxbridge.lowering.table import Unsupported
+from mlxbridge.lowering.table import Unsupported, Vocabulary
 
 
-def refusals(graph: Graph) -> dict[Node, str]:
-    """The nodes that Core ML cannot run, each with the reason.
+class Refusals(NamedTuple):
+    """The nodes that cannot run, each with the reason, if integers keep to `bounds`."""
 
-    This also sets the `bounds` of the graph's integers. Those of an input that is wider than int32 are
-    an assumption, which the caller must check; bounds that an input already has are kept.
+    reasons: dict[Node, str]
+    bounds: dict[Value, Bounds]
+
+
+def assumed_bounds(graph: Graph, examples: Sequence[Sequence[mx.array]]) -> dict[Value, Bounds]:
+    """A package's integers have 32 bits, so wider inputs are assumed to fit unless an example is large.
+
+    Whoever calls the program must check the inputs against these.
     """
-    for value in _expert_numbers(graph):
-        value.bounds = integers.carried(value.dtype)
-    refused, known = _trial(graph, INT32)
-    if any(x.dtype in integers.WIDE for x in graph.inputs) and refused:
-        refused, known = min(
-            (refused, known), _trial(graph, integers.WITH_HEADROOM), key=lambda found: len(found[0])
-        )
-    for value, x in known.items():
-        if isinstance(x, Var) and x.dtype == "int32":
-            value.bounds = x.bounds
-    return refused
+    bounds = {value: integers.carried(value.dtype) for value in _expert_numbers(graph)}
+    draws = any(node.op == "RandomBits" for node in graph.nodes)
+    for value, *arrays in zip(graph.inputs, *examples, strict=True):
+        if value.dtype in integers.WIDE:
+            seen = int(np.min(arrays)), int(np.max(arrays))
+            is_key = draws and value.dtype == mx.uint32
+            is_large = is_key or not integers.within(seen, integers.WITH_HEADROOM)
+            bounds[value] = integers.limits(value.dtype) if is_large else integers.carried(value.dtype)
+    return bounds
 
 
-def _trial(graph: Graph, assumed: Bounds) -> tuple[dict[Node, str], dict[Value, Tensor]]:
-    known = {x: _unknown(x, assumed if x.dtype in integers.WIDE else None) for x in graph.inputs}
-    refused = {}
+def refusals(graph: Graph, vocabulary: Vocabulary, assumed: IntegerBounds) -> Refusals:
+    """Where it lets more nodes run, wide inputs are assumed smaller still, to leave room for arithmetic."""
+    found = _trial(graph, vocabulary, assumed)
+    fitting = [x for x in graph.inputs if x in assumed and assumed[x] == integers.carried(x.dtype)]
+    if not found.reasons or not fitting:
+        return found
+    roomy = {**assumed, **{x: integers.overlap(assumed[x], integers.WITH_HEADROOM) for x in fitting}}
+    return min(found, _trial(graph, vocabulary, roomy), key=lambda trial: len(trial.reasons))
+
+
+def _trial(graph: Graph, vocabulary: Vocabulary, assumed: IntegerBounds) -> Refusals:
+    known = {x: _unknown(x, assumed) for x in graph.inputs}
+    reasons = {}
     for node in graph.nodes:
         try:
-            results = lower_node(node, known, "fp32")
-        except Unsupported as reason:
-            refused[node], results = str(reason), [_unknown(value, None) for value in node.outputs]
+            results = lower_node(replace(node, float32=True), known, assumed, vocabulary, is_layer=False)
+        except Unsupported as refusal:
+            reasons[node] = vocabulary.explain(refusal)
+            results = [_unknown(value, assumed) for value in node.outputs]
         known.update(zip(node.outputs, results, strict=True))
-    return refused, known
+    bounds = {value: x.bounds for value, x in known.items() if isinstance(x, Var) and x.dtype == "int32"}
+    return Refusals(reasons, bounds)
 
 
-def _unknown(value: Value, assumed: Bounds | None) -> Tensor:
+def _unknown(value: Value, assumed: IntegerBounds) -> Tensor:
     x = Var("input", value.shape, lowered_dtype(value.dtype, "fp32"))
     if x.dtype == "int32":
-        limits = integers.limits(value.dtype)
-        x.bounds = value.bounds or integers.overlap(limits, assumed or limits)
+        x.bounds = assumed.get(value) or integers.limits(value.dtype)
     return Complex(x, x) if value.dtype == mx.complex64 else x
 
 

@@ -1,6 +1,7 @@
-"""The lowering table: a rule for each primitive that Core ML runs, and a reason for each that it does not."""
+"""The lowering table: a rule for each primitive that converts, and a reason for each that does not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 # Called with a node and its operands, already in the dtype of the node's arithmetic, and the node's
@@ -14,7 +15,18 @@ COMPLEX_RULES: dict[str, Rule] = {}
 
 
 class Unsupported(Exception):
-    """Core ML cannot run this node. The message says why."""
+    """A format cannot run this node. The message says why, with FORMAT in place of the format's name."""
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A format's name, and the tensor ops that it lacks, each with the reason."""
+
+    title: str
+    missing: Mapping[str, str] = field(default_factory=dict)
+
+    def explain(self, refusal: Unsupported) -> str:
+        return str(refusal).replace("FORMAT", self.title)
 
 
 def lowers(*primitives: str, table: dict[str, Rule] = RULES) -> Callable[[R], R]:
@@ -27,10 +39,10 @@ def lowers(*primitives: str, table: dict[str, Rule] = RULES) -> Callable[[R], R]
 
 IN_MLX: dict[str, str] = {
     **dict.fromkeys(
-        ("Cholesky", "Eig", "Eigh", "Inverse", "LUF", "QRF", "SVD"), "Core ML has no matrix decompositions"
+        ("Cholesky", "Eig", "Eigh", "Inverse", "LUF", "QRF", "SVD"), "FORMAT has no matrix decompositions"
     ),
-    "CustomKernel": "Core ML cannot run a custom kernel",
-    "Host": "Core ML has no op for this function",
-    "Quantize": "Core ML cannot pack values into MLX's quantised formats",
-    "RandomBits": "Core ML's random numbers would not be MLX's",
+    "CustomKernel": "FORMAT cannot run a custom kernel",
+    "Host": "FORMAT has no op for this function",
+    "Quantize": "FORMAT cannot pack values into MLX's quantised formats",
+    "RandomBits": "FORMAT's random numbers would not be MLX's",
 }

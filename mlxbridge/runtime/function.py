@@ -1,6 +1,6 @@
-"""One converted function: its signature and its plan."""
+"""One converted function: its signature, its plan, and what conversion learnt about it."""
 
-import warnings
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,17 +8,17 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.coreml.runner import SimulatorWarning
 from mlxbridge.errors import MLXBridgeError
 from mlxbridge.internals.tracers import under_transform
 from mlxbridge.runtime import trees
-from mlxbridge.runtime.plan import CoreMLSegment, MLXSegment, Plan
+from mlxbridge.runtime.limits import Level, Limits
+from mlxbridge.runtime.plan import MLXSegment, PackageSegment, Plan
 from mlxbridge.runtime.signature import Signature
 from mlxbridge.runtime.trees import Spec
 
 
 class OutOfBounds(ValueError):
-    """An input holds integers that Core ML cannot work with."""
+    """An input holds values on which the program would not be right."""
 
 
 @dataclass(eq=False, repr=False)
@@ -27,9 +27,12 @@ class Function:
 
     Attributes:
         precision: "float16" or "float32"; None for another tool's package.
-        tolerance: The largest error, as a share of an output's peak, that verification accepts.
+        tolerance: The largest error that `verify` accepts.
         kept_float32: The ops of a float16 function that run in float32.
         bounds: For each input, the range that its integers must keep to, if any.
+        limits: By the number of an input, the range that its floats must keep to.
+        is_lossy: Its weights are compressed with a loss.
+        loss: The error that this was measured to cause, if it was.
     """
 
     signature: Signature
@@ -38,8 +41,11 @@ class Function:
     tolerance: float
     kept_float32: list[str] = field(default_factory=list)
     bounds: list[tuple[int, int] | None] = field(default_factory=list)
+    limits: dict[int, Limits] = field(default_factory=dict)
+    is_lossy: bool = False
+    loss: float | None = None
     # The temporary folder of a function that was just converted, which lasts as long as this does.
-    home: object = None
+    scratch: object = None
 
     @property
     def inputs(self) -> list[Spec]:
@@ -50,8 +56,8 @@ class Function:
         return trees.specs(self.signature.result)
 
     @property
-    def native_segments(self) -> list[CoreMLSegment]:
-        return [segment for segment in self.plan.segments if isinstance(segment, CoreMLSegment)]
+    def package_segments(self) -> list[PackageSegment]:
+        return [segment for segment in self.plan.segments if isinstance(segment, PackageSegment)]
 
     @property
     def mlx_segments(self) -> list[MLXSegment]:
@@ -60,30 +66,58 @@ class Function:
     @property
     def runner(self) -> str:
         """What runs its packages: "coreml" or "simulator". Without any, "mlx"."""
-        return next((segment.model().backend for segment in self.native_segments), "mlx")
+        return next((segment.model().runner for segment in self.package_segments), "mlx")
+
+    @property
+    def compute_units(self) -> str | None:
+        """Those of Core ML's that gave its last result, such as "cpu_and_ne". None in the simulator."""
+        units = dict.fromkeys(segment.model().compute_units for segment in self.package_segments)
+        return ", ".join(filter(None, units)) or None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.run(self.signature.flatten(args, kwargs))
 
     def run(self, inputs: Sequence[mx.array]) -> Any:
         """The result for inputs that `signature.flatten` gave."""
-        # MLX would take Core ML's results for constants, and give a gradient of zero.
+        # MLX would take a package's results for constants, and give a gradient of zero.
         if under_transform(inputs):
             raise MLXBridgeError(
                 "A program cannot run under mx.grad, mx.vmap or mx.compile: convert the transformed function"
             )
         self.check_bounds(inputs)
-        if self.runner == "simulator":
-            warnings.warn("There is no Core ML here, so programs run in the simulator", SimulatorWarning, 1)
+        if breach := self.breach(inputs):
+            raise OutOfBounds(breach)
         return self.signature.unflatten(self.plan.run(inputs))
 
     def check_bounds(self, inputs: Sequence[mx.array]) -> None:
         for i, bounds in enumerate(self.bounds):
             if bounds and not bounds[0] <= (host := np.asarray(inputs[i])).min() <= host.max() <= bounds[1]:
                 raise OutOfBounds(
-                    f"{self.inputs[i].name} must hold values from {bounds[0]} to {bounds[1]}, as Core ML's "
+                    f"{self.inputs[i].name} must hold values from {bounds[0]} to {bounds[1]}, as a package's "
                     "integers have 32 bits. For larger ones, convert with an example that has some"
                 )
+
+    def breach(self, inputs: Sequence[mx.array]) -> str | None:
+        """Why float16 cannot be trusted with these inputs, if it cannot."""
+        for i, limits in self.limits.items():
+            if found := limits.breach(Level.of(inputs[i])):
+                return (
+                    f"in float16, {self.inputs[i].name} must have {limits}, but {found}. "
+                    'Convert with such an input among examples=, or with precision="float32"'
+                )
+        return None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Function":
+        """The copy shares the packages, which nothing changes."""
+        if any(segment.model().has_state for segment in self.package_segments):
+            raise TypeError("a model with a Core ML state cannot be copied: load it again")
+        twin = copy.copy(self)
+        twin.kept_float32, twin.bounds, twin.limits = (
+            list(self.kept_float32),
+            list(self.bounds),
+            dict(self.limits),
+        )
+        return twin
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.inputs)

@@ -1,22 +1,20 @@
-"""A plan: segments that run one after another, each in Core ML or in MLX."""
+"""A plan: segments that run one after another, each in a package or in MLX."""
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import evaluate
-from mlxbridge.coreml.reader import Feature
-from mlxbridge.coreml.runner import CoreMLModel, open_model
-from mlxbridge.coreml.simulator import Observer, Simulator
-from mlxbridge.coreml.stored import PackageError
-from mlxbridge.coreml.writer import PACKAGE_FILES
+from mlxbridge.errors import PackageError
+from mlxbridge.formats import Arrays, Feature, Format, Model, Opening, Watch
 from mlxbridge.graph import Graph, interpret
+from mlxbridge.graph.interpreter import run_checked
 from mlxbridge.runtime.trees import Spec
 
 
@@ -25,16 +23,19 @@ class Segment:
     """Tensors are numbered across a plan: `reads` and `writes` hold those numbers.
 
     Attributes:
-        backend: "coreml" or "mlx".
         ops: The names of its ops, in order.
         why: The reason that it runs where it does.
     """
 
-    backend: ClassVar[str]
     ops: list[str]
     why: str
     reads: list[int]
     writes: list[int]
+
+    @property
+    def backend(self) -> str:
+        """ "mlx", or the name of a package's format."""
+        return "mlx"
 
     def to_dict(self) -> dict[str, Any]:
         return {"backend": self.backend, "ops": self.ops, "why": self.why}
@@ -42,63 +43,86 @@ class Segment:
 
 @dataclass(eq=False)
 class MLXSegment(Segment):
-    backend: ClassVar[str] = "mlx"
-    package: ClassVar[None] = None
     graph: Graph = field(repr=False)
+    package: None = None
 
     def __post_init__(self) -> None:
         # A lazy array can be evaluated only by the thread that made it.
         read = [value for node in self.graph.nodes for value in node.inputs]
         evaluate([value.data for value in read + self.graph.outputs])
 
-    def run(self, inputs: Sequence[mx.array], observe: Observer | None = None) -> list[mx.array]:
-        return interpret(self.graph, inputs)
+    def run(self, inputs: Sequence[mx.array]) -> list[mx.array]:
+        try:
+            return interpret(self.graph, inputs, run_checked)
+        except IndexError as error:
+            raise PackageError(str(error)) from error
 
 
 @dataclass(eq=False)
-class CoreMLSegment(Segment):
-    """One function of a package. `inputs` and `outputs` give its tensors as MLX sees them.
+class PackageSegment(Segment):
+    """One function of a package. `inputs` and `outputs` give its tensors as MLX sees them."""
 
-    `is_cached` says whether its compiled model is kept for later runs.
-    """
-
-    backend: ClassVar[str] = "coreml"
+    format: Format = field(repr=False)
     package: Path
     function: str
     inputs: list[Spec]
     outputs: list[Spec]
-    is_cached: bool = field(default=True, repr=False)
-    _model: CoreMLModel | Simulator | None = field(default=None, repr=False)
+    opening: Opening = field(default_factory=Opening, repr=False)
+    _model: Model | None = field(default=None, repr=False)
     _identity: list[tuple[int, int, int]] | None = field(default=None, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
+    @property
+    def backend(self) -> str:
+        return self.format.name
+
     def is_unchanged(self) -> bool:
         """Whether the package on disk is whole, and is still the one that was opened."""
-        identity = _identity(self.package)
-        return len(identity) == len(PACKAGE_FILES) and self._identity in (None, identity)
+        identity = self._identity_on_disk()
+        return len(identity) == len(self.format.files) and self._identity in (None, identity)
 
-    def model(self) -> CoreMLModel | Simulator:
+    def move_to(self, package: Path) -> None:
+        """From now on, save from this copy of the package."""
+        self.package = package
+        self._identity = self._identity_on_disk()
+
+    def _identity_on_disk(self) -> list[tuple[int, int, int]]:
+        statuses = (file.stat() for name in self.format.files if (file := self.package / name).exists())
+        return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
+
+    def model(self) -> Model:
         with self._lock:
             if self._model is None:
-                model = open_model(self.package, self.function, cached=self.is_cached)
+                model = self.format.open(self.package, self.function, self.opening)
                 if not (_fit(self.inputs, model.inputs) and _fit(self.outputs, model.outputs)):
                     raise PackageError(f"{self.package} lacks the inputs and outputs that its manifest lists")
-                self._model, self._identity = model, _identity(self.package)
+                self._model = model
+                self._identity = self._identity_on_disk()
             return self._model
 
-    def run(self, inputs: Sequence[mx.array], observe: Observer | None = None) -> list[mx.array]:
+    def run(self, inputs: Sequence[mx.array]) -> list[mx.array]:
         model = self.model()
-        outputs = model.predict(to_features(inputs, model.inputs), observe)
-        return [
-            _from_feature(outputs[f.name], spec) for f, spec in zip(model.outputs, self.outputs, strict=True)
-        ]
+        return self._arrays(model.predict(_to_features(inputs, model.inputs)))
+
+    def examine(self, inputs: Sequence[mx.array], watch: Watch | None) -> tuple[list[mx.array], str | None]:
+        """The results, and why a device would overflow on the way to them, if it would."""
+        model = self.model()
+        outputs, overflow = model.examine(_to_features(inputs, model.inputs), watch)
+        return self._arrays(outputs), overflow
+
+    def _arrays(self, outputs: Arrays) -> list[mx.array]:
+        pairs = zip(self.model().outputs, self.outputs, strict=True)
+        return [_from_feature(outputs[feature.name], spec) for feature, spec in pairs]
+
+
+RunPackage = Callable[[PackageSegment, Sequence[mx.array]], list[mx.array]]
 
 
 @dataclass(frozen=True)
 class Plan:
     """The inputs are the tensors numbered from 0, and `outputs` numbers the results."""
 
-    segments: list[MLXSegment | CoreMLSegment]
+    segments: list[MLXSegment | PackageSegment]
     outputs: list[int]
 
     @property
@@ -106,11 +130,13 @@ class Plan:
         """Whether any of it runs in MLX."""
         return any(segment.backend == "mlx" for segment in self.segments)
 
-    def run(self, inputs: Sequence[mx.array], observe: Observer | None = None) -> list[mx.array]:
-        """`observe` sees the values inside its packages."""
+    def run(self, inputs: Sequence[mx.array], run_package: RunPackage = PackageSegment.run) -> list[mx.array]:
         tensors = dict(enumerate(inputs))
         for segment in self.segments:
-            results = segment.run([tensors[number] for number in segment.reads], observe)
+            operands = [tensors[number] for number in segment.reads]
+            results = (
+                segment.run(operands) if isinstance(segment, MLXSegment) else run_package(segment, operands)
+            )
             tensors.update(zip(segment.writes, results, strict=True))
         return [tensors[number] for number in self.outputs]
 
@@ -132,17 +158,12 @@ def _fit(specs: Sequence[Spec], features: Sequence[Feature]) -> bool:
     return len(specs) == len(features) and all(map(fits, specs, features))
 
 
-def _identity(package: Path) -> list[tuple[int, int, int]]:
-    statuses = (file.stat() for name in PACKAGE_FILES if (file := package / name).exists())
-    return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
-
-
-def to_features(arrays: Sequence[mx.array], features: Sequence[Feature]) -> Mapping[str, np.ndarray]:
+def _to_features(arrays: Sequence[mx.array], features: Sequence[Feature]) -> Mapping[str, np.ndarray]:
     return {feature.name: _to_feature(x, feature) for x, feature in zip(arrays, features, strict=True)}
 
 
 def _to_feature(array: mx.array, feature: Feature) -> np.ndarray:
-    """Core ML has no complex, bfloat16, bool, unsigned or 0-d tensors. The model checks integers' range."""
+    """A package has no complex, bfloat16, bool, unsigned or 0-d tensors. The model checks integers' range."""
     host = np.asarray(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
     if array.dtype == mx.complex64:
         host = np.stack([host.real, host.imag], axis=-1)

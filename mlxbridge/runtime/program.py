@@ -7,9 +7,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxbridge.coreml import WeightReport
-from mlxbridge.runtime import bundle, saving
+from mlxbridge.formats import ComputeUnits, Opening, WeightReport
+from mlxbridge.runtime.bundle import reading, saving
 from mlxbridge.runtime.function import Function
+from mlxbridge.runtime.options import check_option
 from mlxbridge.runtime.plan import Plan
 from mlxbridge.runtime.report import Report
 from mlxbridge.runtime.trees import Spec
@@ -24,6 +25,14 @@ class Program:
         metadata: The strings that were given to `convert`.
         report: What verification found, if the program was just converted with it.
         weights: For each package of a program that was just converted, how its weights are stored.
+
+    Example:
+        >>> import mlxbridge
+        >>> program = mlxbridge.convert(lambda x: 2 * x, mx.ones(2))
+        >>> program
+        Program(main(x: float32[2]) -> float32[2])
+        >>> program(mx.array([1.0, 3.0])).tolist()
+        [2.0, 6.0]
     """
 
     functions: dict[str, Function]
@@ -69,9 +78,11 @@ class Program:
         raise ValueError("the arguments fit none of the program's functions: " + "; ".join(misfits))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write an .mlpackage, if everything runs in Core ML, or an .mlxbridge bundle.
+        """Write the program as a folder that `load` opens.
 
-        An earlier save at `path` is replaced in one step. Anything else there is left alone, with an error.
+        Args:
+            path: An .mlpackage, if everything runs in Core ML, or an .mlxbridge bundle. An earlier save
+                there is replaced in one step. Anything else there is left alone, with an error.
         """
         saving.save(self.functions, self.metadata, path)
 
@@ -79,17 +90,41 @@ class Program:
         return f"Program({', '.join(f'{name}{function}' for name, function in self.functions.items())})"
 
 
-def load(path: str | PathLike[str], *, function: str | None = None, allow_kernels: bool = False) -> Program:
+def load(
+    path: str | PathLike[str],
+    *,
+    function: str | None = None,
+    allow_kernels: bool = False,
+    compute_units: ComputeUnits = "auto",
+) -> Program:
     """Open a saved program, or an .mlpackage that another tool made.
 
     Args:
+        path: What `Program.save` wrote, or any Core ML program.
         function: Open only the function of this name.
         allow_kernels: Consent to compile and run the custom kernels in a bundle. They are code.
+        compute_units: The hardware that Core ML may use. "auto" tries the Neural Engine first for float16,
+            then the GPU and then the CPU, and keeps the first that is right. The simulator ignores this.
+
+    Returns:
+        A program that takes and returns MLX arrays.
+
+    Raises:
+        MLXBridgeError: The folder is damaged, or is not a program.
+
+    Example:
+        >>> import tempfile, mlxbridge
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     mlxbridge.convert(mx.square, mx.ones(2)).save(f"{folder}/square.mlpackage")
+        ...     mlxbridge.load(f"{folder}/square.mlpackage")(mx.array([2.0, 3.0])).tolist()
+        [4.0, 9.0]
     """
-    program = Program(*bundle.read(path, allow_kernels))
+    check_option("compute_units", compute_units, ComputeUnits)
+    program = Program(*reading.read(path, allow_kernels))
     if function is not None:
         program.functions = {function: program[function]}
     # Open the packages now, so that a damaged one fails here and a later save cannot change them.
-    for segment in (s for f in program.functions.values() for s in f.native_segments):
+    for segment in (s for f in program.functions.values() for s in f.package_segments):
+        segment.opening = Opening(compute_units)
         segment.model()
     return program

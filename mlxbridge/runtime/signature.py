@@ -18,15 +18,26 @@ from mlxbridge.runtime.trees import Spec
 
 @dataclass(frozen=True)
 class Example:
-    """A function, and arguments like those that it will be called with.
+    """A function, and arguments like those that it will be called with, for `convert_functions`.
 
-    `output_names` names the result's arrays, in order.
+    Args:
+        fn: A function or a module.
+        args: Its positional arguments. Arrays among them become inputs.
+        kwargs: Its keyword arguments, likewise.
+        output_names: Names for the result's arrays, in order.
+        examples: More calls of the same shapes. Each is a tuple in place of `args`, or a dict that replaces
+            arguments by name.
+
+    Example:
+        >>> Example(mx.exp, [mx.zeros(3)], output_names=["growth"]).output_names
+        ['growth']
     """
 
     fn: Callable[..., Any]
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     output_names: Sequence[str] | None = None
+    examples: Sequence[Sequence[Any] | Mapping[str, Any]] = ()
 
 
 @dataclass(frozen=True)
@@ -65,38 +76,92 @@ class Signature:
 
 
 class Call:
-    """An example call, seen as a function from a list of arrays to a list of arrays."""
+    """An example call, seen as a function from a list of arrays to a list of arrays.
 
-    def __init__(self, example: Example) -> None:
+    With `like`, the arrays are in the order of that signature, whose dicts may be ordered otherwise.
+    """
+
+    def __init__(self, example: Example, like: Signature | None = None) -> None:
         if not callable(example.fn):
             raise TypeError(f"expected a function or a module, not {type(example.fn).__name__}")
-        self._example = example
+        self._example, self._like = example, like
         arguments, positional = _named_arguments(example)
         self.signature = Signature(trees.layout_of(arguments), positional)
-        self.inputs = self.signature.flatten(example.args, example.kwargs)
+        self._order = self._input_order()
+        self.inputs = self._ordered(self.signature.flatten(example.args, example.kwargs))
+        self.more_inputs = [self._other(i, call, arguments) for i, call in enumerate(example.examples)]
+
+    @property
+    def specs(self) -> list[Spec]:
+        """Those of the inputs."""
+        own = trees.specs(self.signature.parameters)
+        return [own[place] for place in self._order]
 
     def trace(self) -> Graph:
         """The call's graph. From then on, `signature` describes the result too."""
         return trace(self._flat, *self.inputs)
 
-    def run(self) -> list[mx.array]:
+    def run(self, inputs: Sequence[mx.array]) -> list[mx.array]:
         """The function's own results, evaluated."""
-        return run_guarded(self._flat, self.inputs)
+        return run_guarded(self._flat, inputs)
+
+    def _input_order(self) -> list[int]:
+        """For each input, its place among the function's own."""
+        own = self.signature.parameters
+        if self._like is None:
+            return list(range(len(trees.specs(own))))
+        # Positional arguments may have other names there.
+        renamed = dict(zip(self._like.parameters, list(own)[: len(self._example.args)], strict=False))
+        tree = {name: own[renamed.get(name, name)] for name in self._like.parameters}
+        return _places(self._like.parameters, tree, trees.specs(own))
+
+    def _ordered(self, arrays: Sequence[mx.array]) -> list[mx.array]:
+        return [arrays[place] for place in self._order]
+
+    def _other(self, number: int, call: Any, arguments: Mapping[str, Any]) -> list[mx.array]:
+        if not isinstance(call, Mapping | list | tuple):
+            raise TypeError(f"examples[{number}] must be a tuple of arguments, as in examples=[(x,)]")
+        args, kwargs = (
+            ((), {**arguments, **call}) if isinstance(call, Mapping) else (call, self._example.kwargs)
+        )
+        try:
+            return self._ordered(self.signature.flatten(args, kwargs))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"examples[{number}] is unlike the first call: {error}") from None
 
     def _flat(self, *inputs: mx.array) -> list[mx.array]:
-        arguments = trees.unflatten(self.signature.parameters, iter(inputs))
+        by_place = dict(zip(self._order, inputs, strict=True))
+        arguments = trees.unflatten(self.signature.parameters, (by_place[i] for i in sorted(by_place)))
         before = list(map(id, trees.leaves(arguments)))
         args = list(arguments.values())[: len(self._example.args)]
-        result = stand_in_for(self._example.fn)(
-            *args, **{name: arguments[name] for name in self._example.kwargs}
-        )
+        kwargs = {name: arguments[name] for name in self._example.kwargs}
+        result = stand_in_for(self._example.fn)(*args, **kwargs)
         if list(map(id, trees.leaves(arguments))) != before:
             raise NotStatic(
                 "The function changes a list or dict that it was given: return the new arrays instead."
             )
         layout = _renamed(trees.layout_of(result, "output"), self._example.output_names)
         self.signature = replace(self.signature, result=layout)
-        return list(trees.flatten(layout, result, "the result"))
+        outputs = list(trees.flatten(layout, result, "the result"))
+        if self._like is None:
+            return outputs
+        try:
+            places = _places(self._like.result, layout, trees.specs(layout))
+        except ValueError:
+            if isinstance(layout, dict) and isinstance(self._like.result, dict):
+                raise
+            return outputs  # Another kind of tree, such as a list for a dict, can only go by position.
+        return [outputs[place] for place in places]
+
+
+def _places(layout: Any, other: Any, specs: list[Spec]) -> list[int]:
+    """For each array of `layout`, the place among `specs` of what the layout `other` has there."""
+    places = {spec.name: i for i, spec in enumerate(specs)}
+    pairs = trees.paired(layout, other, "the function's result")
+    found = [places[x.name] for _, x, _ in pairs if isinstance(x, Spec) and not x.is_empty]
+    if len(found) != len(specs):
+        raise ValueError("the function's arrays are not nested as the program's are")
+    return found
 
 
 def _named_arguments(example: Example) -> tuple[dict[str, Any], int]:

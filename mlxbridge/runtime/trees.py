@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from anyascii import anyascii
 
 from mlxbridge.arrays import dtype_name, dtype_named
 from mlxbridge.errors import ConversionError
@@ -131,7 +132,7 @@ def layout_of(tree: Any, name: str = "") -> Any:
 
 
 def _fresh_identifier(wish: str, taken: set[str]) -> str:
-    name = re.sub(r"\W|^(?=\d)", "_", wish, flags=re.ASCII)
+    name = re.sub(r"\W|^(?=\d)", "_", anyascii(wish), flags=re.ASCII)
     while name in taken:
         name += "_"
     taken.add(name)
@@ -140,26 +141,43 @@ def _fresh_identifier(wish: str, taken: set[str]) -> str:
 
 def flatten(layout: Any, tree: Any, name: str) -> Iterator[mx.array]:
     """The arrays of `tree` that hold data, in the layout's order, if `tree` fits the layout."""
-    if isinstance(layout, Spec):
-        array = layout.accept(tree)
-        yield from () if layout.is_empty else (array,)
-    elif (expected := _children(layout)) is None:
-        if type(tree) is not type(layout) or repr(tree) != repr(layout):
+    for expected, given, place in paired(layout, tree, name):
+        if isinstance(expected, Spec):
+            array = expected.accept(given)
+            yield from () if expected.is_empty else (array,)
+        elif type(given) is not type(expected) or repr(given) != repr(expected):
             raise ValueError(
-                f"{name} was fixed at {layout!r} by conversion, and cannot be {tree!r}: "
+                f"{place} was fixed at {expected!r} by conversion, and cannot be {given!r}: "
                 "to vary a number, convert with it as an mx.array"
             )
-    elif isinstance(layout, dict):
+
+
+def paired(layout: Any, tree: Any, name: str) -> Iterator[tuple[Any, Any, str]]:
+    """Each leaf of the layout, what `tree` has in its place, and that place. Keys and fields go by name."""
+    expected = _children(layout)
+    if expected is None:
+        yield layout, tree, name
+        return
+    if isinstance(layout, dict):
         if not isinstance(tree, dict) or tree.keys() != layout.keys():
             raise ValueError(f"{name} must be a dict with the keys {list(layout)}")
-        for key, child in expected:
-            yield from flatten(child, tree[key], f"{name}[{key!r}]")
+        items = [tree[key] for key in layout]
     else:
-        given = _children(tree)
-        if given is None or isinstance(tree, dict) or len(given) != len(expected):
-            raise ValueError(f"{name} must be a list or tuple of {len(expected)}")
-        for (key, child), (_, item) in zip(expected, given, strict=True):
-            yield from flatten(child, item, f"{name}[{key}]")
+        items = _in_order(expected, tree, name)
+    for (key, child), item in zip(expected, items, strict=True):
+        yield from paired(child, item, f"{name}[{key!r}]")
+
+
+def _in_order(expected: list[tuple[Any, Any]], tree: Any, name: str) -> list[Any]:
+    given = _children(tree)
+    if given is None or isinstance(tree, dict) or len(given) != len(expected):
+        raise ValueError(f"{name} must be a list or tuple of {len(expected)}")
+    keys, by_key = [key for key, _ in expected], dict(given)
+    if by_key.keys() == set(keys):
+        return [by_key[key] for key in keys]
+    if any(key in keys and key != place for key, place in zip(by_key, keys, strict=True)):
+        raise ValueError(f"{name} must have the fields {keys}, not {list(by_key)}")
+    return list(by_key.values())
 
 
 def unflatten(layout: Any, arrays: Iterator[mx.array]) -> Any:

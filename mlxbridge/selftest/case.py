@@ -19,8 +19,6 @@ from mlxbridge.runtime import convert, load
 PathName = Literal["portable", "cpu", "emulator", "cuda", "metal", "coreml"]
 PATHS: tuple[PathName, ...] = get_args(PathName)
 
-# What a package saved in float16 may lose.
-_FLOAT16_PACKAGE = 5e-3
 # A central difference of a flat function is rounding noise of about this size.
 _FLAT = 1e-7
 
@@ -85,8 +83,8 @@ class Case:
     def check(self, path: PathName) -> None:
         """Raise unless dtypes, values and gradients are right on a path, and `ops` took it."""
         if path == "coreml":
-            self._check_values(self._run_saved_package("float32"), self.tolerance)
-            self._check_values(self._run_saved_package("float16"), max(self.tolerance, _FLOAT16_PACKAGE))
+            for precision in ("float32", "float16"):
+                self._check_values(self._run_saved_package(precision), self.tolerance)
             return
         with running_on(path), recording() as ran:
             self._check_values(self.function(*self.arrays()), self.tolerance)

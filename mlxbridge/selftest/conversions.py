@@ -93,7 +93,7 @@ def cases() -> list[Case]:
     ]
 
 
-def check(case: Case, precision: str) -> tuple[float, str]:
+def check(case: Case, precision: Any) -> tuple[float, str]:
     """Verification is off, since its repairs would hide what the hardware does."""
     inputs = [narrow(x) for x in case.inputs]
     with warnings.catch_warnings(record=True) as caught:

@@ -36,7 +36,7 @@ def hybrid():
     return lambda a, b: mx.linalg.solve(a, b, stream=mx.cpu), (mx.eye(3), mx.ones(3))
 
 def wide():
-    return nn.Conv1d(2, 2, 15), mx.ones((1, 40, 2))
+    return nn.Conv1d(2, 4, 15), mx.ones((1, 40, 2))
 
 def kernel():
     twice = mx.fast.metal_kernel("twice", ["x"], ["y"], "y[0] = 2 * x[0];")
@@ -244,3 +244,14 @@ def test_doctor_fails_only_for_what_is_broken(run, monkeypatch):
     assert run("doctor").out.strip() == str(mlxbridge.status())
     monkeypatch.setattr(mlxbridge, "status", lambda: SimpleNamespace(broken=("CUDA",), to_dict=dict))
     assert run("doctor", "--json").status == 1
+
+
+def test_examples_a_metric_and_float32_modules(run):
+    Path("judge.py").write_text("def gap(got, want):\n    return abs(got - want).max()\n")
+    np.save("loud.npy", np.full((2, 64), 9, np.float32))
+    options = ["--example", "loud.npy", "--metric", "judge.py:gap", "--tolerance", 0.5]
+    found = run("convert", "net.py:build", *options, "--keep-float32", "layers.0", "--json").json[
+        "verification"
+    ]
+    assert [c["name"] for c in found["comparisons"] if not c["is_probe"]] == ["the example", "examples[0]"]
+    assert list(found["errors"]) == ["metric"] and "Linear in layers.0" in found["kept_float32"]

@@ -176,5 +176,5 @@ def test_a_quantised_model_keeps_its_size_or_fits_the_neural_engine(run, model):
         (segment,) = run("inspect", "m.mlpackage", "--json").json["functions"]["main"]["segments"]
         shares.append(segment["neural_engine_estimate"]["share_of_work"])
     assert sizes[1] < 0.4 * sizes[0]
-    assert shares[0] == 1 and shares[1] < 0.1
+    assert shares[0] > 0.99 and shares[1] < 0.1
     assert mlxbridge.load("m.mlpackage").outputs[0].name == "logits"

@@ -99,3 +99,24 @@ def test_the_reference_is_mlx_lms_model_in_float32(tmp_path, tied):
     plain, ids = mlx_lm.utils.load_model(folder)[0], mx.array([IDS])
     plain.set_dtype(mx.float32)
     np.testing.assert_allclose(load_model(folder)(ids), plain(ids), atol=1e-3)
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_first_token_with_huge_activations_generates_as_in_mlx(tmp_path, verify):
+    model = load_model(save_model(tmp_path / "model", "llama"))
+    layer = model.model.model.layers[0].mlp.down_proj
+    layer.weight = layer.weight.at[7].multiply(20_000)
+    program = convert_cached(model, 32, chunk=8, verify=verify)
+    prompt = [3, 1, 4, 1, 5]
+    got, want = Session.of(program).read(prompt), model(mx.array([prompt]))[0, -1]
+    assert mx.abs(got - want).max() < 1e-2 * mx.abs(want).max()
+    if verify:
+        assert {"decode: position 0", "decode: the last position"} < {
+            c.name for c in program.report.comparisons
+        }
+
+
+def test_generation_stops_at_logits_that_are_not_finite():
+    session = Session(None, lambda *_: (mx.array([[[1.0, mx.nan]]]), {}), {}, chunk=4, context=8)
+    with pytest.raises(mlxbridge.MLXBridgeError, match="logits are not finite after 1 tokens"):
+        next(session.generate([1]))

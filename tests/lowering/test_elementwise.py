@@ -135,6 +135,12 @@ def test_complex_values_cross_the_boundary_in_both_directions(converted, normal)
     ).check()
 
 
+def in_a_trunk(norm, width):
+    """Between two layers that change nothing, and so in float16."""
+    identity = mx.eye(width)
+    return lambda x: norm(x @ identity) @ identity
+
+
 RMS_ROWS = {
     "one large value": [0.0] * 1023 + [100.0],
     "zeros": [0.0] * 64,
@@ -148,15 +154,17 @@ RMS_ROWS = {
 @pytest.mark.parametrize("row", RMS_ROWS)
 def test_rms_norm_survives_float16(converted, row, eps):
     x = np.array(RMS_ROWS[row])
-    norm = converted(nn.RMSNorm(len(x), eps).eval(), mx.array(x, mx.float32), precision="float16")
+    norm = converted(
+        in_a_trunk(nn.RMSNorm(len(x), eps), len(x)), mx.array(x, mx.float32), precision="float16"
+    )
     norm.check(x / np.sqrt(np.mean(x * x) + eps), tolerance=1e-7, rtol=4e-3)
     assert norm.op_types.count("cast") == 2
 
 
-@pytest.mark.parametrize("eps", [1e-5, 1e-12])
+@pytest.mark.parametrize("eps", [1e-5, 1e-8, 1e-12])
 def test_layer_norm_survives_float16(converted, normal, eps):
     x = mx.stack([normal(64) * 3000, mx.full(64, 2.0), normal(64) * 1e-2])
-    converted(nn.LayerNorm(64, eps).eval(), x, precision="float16").check(tolerance=3e-3)
+    converted(in_a_trunk(nn.LayerNorm(64, eps), 64), x, precision="float16").check(tolerance=3e-3)
 
 
 def test_complex_order_reductions_and_scans(converted, normal):

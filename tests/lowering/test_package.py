@@ -9,14 +9,25 @@ import numpy as np
 import pytest
 
 from mlxbridge.capture import trace
-from mlxbridge.coreml import Function, write_package
 from mlxbridge.coreml.runner import open_model
 from mlxbridge.coreml.tools import import_coremltools
-from mlxbridge.coreml.writer.tensors import Tensor, WeightFile
+from mlxbridge.coreml.writer.package import relabel_package, write_package
+from mlxbridge.coreml.writer.tensors import Blob, WeightFile
+from mlxbridge.formats import Entry
+from mlxbridge.lowering import Vocabulary, lower
+from mlxbridge.precision import Precisions, prepared
 
 
 def written(path, **functions):
-    return write_package(path, functions, precision="float32", metadata={"note": "naïve"})
+    report = write_package(path, functions)
+    relabel_package(path, next(iter(functions)), {"note": "naïve"})
+    return report
+
+
+def entry(graph, inputs, outputs):
+    return Entry(
+        lower(prepared(graph, Precisions())[0], Vocabulary("Core ML"), {}, origins={}), inputs, outputs
+    )
 
 
 def test_the_weight_file_is_what_apples_writer_makes(tmp_path):
@@ -31,10 +42,10 @@ def test_the_weight_file_is_what_apples_writer_makes(tmp_path):
         theirs.write_uint8_data(codes),
     ]
     del theirs
-    nibbles = Tensor("uint4", (11,), codes[::2] | np.append(codes[1::2], np.uint8(0)) << 4)
+    nibbles = Blob("uint4", (11,), codes[::2] | np.append(codes[1::2], np.uint8(0)) << 4)
     with (tmp_path / "ours").open("wb") as file:
         ours = WeightFile(file)
-        messages = [ours.message(t) for t in (Tensor.of(floats, "fp32"), nibbles, Tensor.of(codes, "uint8"))]
+        messages = [ours.message(t) for t in (Blob.of(floats, "fp32"), nibbles, Blob.of(codes, "uint8"))]
         ours.finish()
     assert [message.blobFileValue.offset for message in messages] == offsets
     assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
@@ -45,7 +56,7 @@ def test_functions_share_one_copy_of_their_weights(tmp_path, normal, validate):
     inputs = {"long": normal(7, 64), "short": normal(1, 64)}
     # Each trace computes its own copy of the doubled weight.
     functions = {
-        name: Function(trace(lambda x: x @ (weight * 2), x), ["x"], ["y"]) for name, x in inputs.items()
+        name: entry(trace(lambda x: x @ (weight * 2), x), ["x"], ["y"]) for name, x in inputs.items()
     }
     assert written(path, **functions).stored_bytes == (64 * 64 + 64) * 4
     assert set(validate(path).functions) == set(inputs)
@@ -61,7 +72,7 @@ def test_every_feature_gets_a_legal_name_of_its_own(tmp_path, validate):
         return [a, a * b, a * b, mx.array([1.0, 2.0])]
 
     graph = trace(awkward, mx.array(2.0), mx.array(3.0), mx.ones(3))
-    written(tmp_path / "m.mlpackage", main=Function(graph, ["state", "0.é", "c"], ["state", "t", "t", "n0"]))
+    written(tmp_path / "m.mlpackage", main=entry(graph, ["state", "0.é", "c"], ["state", "t", "t", "n0"]))
     assert all(x.child_ops for x in validate(tmp_path / "m.mlpackage").functions["main"].inputs.values())
     model = open_model(tmp_path / "m.mlpackage")
     assert len({feature.name for feature in (*model.inputs, *model.outputs)}) == 7
@@ -72,7 +83,7 @@ def test_every_feature_gets_a_legal_name_of_its_own(tmp_path, validate):
 @pytest.mark.parametrize("name", ["batch 1", "8", "func"])
 def test_a_function_name_that_core_ml_forbids_is_refused(tmp_path, name):
     with pytest.raises(ValueError, match="does not allow a function named"):
-        written(tmp_path / "m.mlpackage", **{name: Function(trace(mx.exp, mx.ones(2)), ["x"], ["y"])})
+        written(tmp_path / "m.mlpackage", **{name: entry(trace(mx.exp, mx.ones(2)), ["x"], ["y"])})
     assert not list(tmp_path.iterdir())
 
 
@@ -95,6 +106,6 @@ def test_a_deep_graph_needs_no_recursion(tmp_path, step):
         return x
 
     x = mx.arange(6.0).reshape(3, 2)
-    written(tmp_path / "m.mlpackage", main=Function(trace(deep, x), ["x"], ["y"]))
+    written(tmp_path / "m.mlpackage", main=entry(trace(deep, x), ["x"], ["y"]))
     result = open_model(tmp_path / "m.mlpackage").predict({"x": np.asarray(x)})["y"]
     np.testing.assert_array_equal(result, deep(x))

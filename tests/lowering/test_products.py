@@ -5,6 +5,9 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
+from mlxbridge.capture import trace
+from mlxbridge.graph.patterns import with_layers
+
 
 def test_a_dense_layer_is_one_linear_and_one_relu(converted, normal):
     weight, bias = normal(8, 4), normal(4)
@@ -160,3 +163,28 @@ def test_fourier_transform_over_several_axes(converted, normal):
 def test_long_transforms_stay_in_float16_range(converted, normal, n):
     x = normal(n)
     converted(lambda x: mx.fft.irfft(mx.fft.rfft(x), n), x, precision="float16").check(x, tolerance=5e-3)
+
+
+def test_forms_that_fail_on_some_macs_are_lowered_around(converted, normal):
+    convolution = nn.Conv2d(16, 2, 3, dilation=2, groups=2, padding=2)
+    result = converted(lambda x: nn.AvgPool2d(7, 4, 3)(convolution(x)), normal(1, 12, 12, 16)).check()
+    convolutions = [op for op in result.ops if op.type == "conv"]
+    assert [op.constant("groups") for op in convolutions] == [1, 1]
+    assert not next(op for op in result.ops if op.type == "avg_pool").constant("pad").any()
+
+
+@pytest.mark.parametrize("axes", [-1, (1, 2), 0])
+def test_hand_written_norms_are_one_layer(converted, normal, axes):
+    def norms(x):
+        centred = x - x.mean(axes, keepdims=True)
+        return [
+            centred * mx.rsqrt(x.var(axes, keepdims=True, ddof=1) + 0.5),
+            x / mx.sqrt((x**2).sum(axes, keepdims=True)),
+            mx.rsqrt(0.1 + (x * x).mean(axes, keepdims=True)) * x,
+        ]
+
+    x = normal(3, 3, 3)
+    converted(norms, x).check()
+    assert [node.op for node in with_layers(trace(norms, x)).nodes].count("Normalize") == 3
+    # Without keepdims the statistic meets other axes than its own.
+    converted(lambda x: x * mx.rsqrt(x.square().mean(axes)), x).check()

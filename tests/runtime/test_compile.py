@@ -1,13 +1,16 @@
 """`compile`, with the simulator standing in where there is no Core ML."""
 
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 
 import mlxbridge
+from mlxbridge.coreml import format
 from mlxbridge.runtime import compilation
 
 X = mx.random.normal((2, 8), key=mx.random.key(0))
@@ -22,13 +25,13 @@ def conversions(monkeypatch):
         made.append(convert(*args, **kwargs))
         return made[-1]
 
-    monkeypatch.setattr(compilation, "has_core_ml", lambda: True)
+    monkeypatch.setattr(format, "_is_ready", lambda: True)
     monkeypatch.setattr(compilation, "convert_functions", counted)
     return made
 
 
 def test_without_core_ml_it_is_plain_mlx(conversions, monkeypatch):
-    monkeypatch.setattr(compilation, "has_core_ml", lambda: False)
+    monkeypatch.setattr(format, "_is_ready", lambda: False)
     assert mx.array_equal(mlxbridge.compile(mx.exp)(X), mx.exp(X))
     assert not conversions
 
@@ -81,6 +84,70 @@ def test_weights_are_never_stale(conversions, change, holder):
     CHANGES[change](model)
     assert not mx.allclose(model(X), before, atol=1e-2)
     assert mx.allclose(fast(X), model(X), atol=1e-5)
+
+
+OFFSET = 0.0
+
+
+@dataclass
+class Arguments:
+    scale: float = 1.0
+
+
+def shifted_model():
+    class Shifted(nn.Module):
+        gain = 1.0
+
+        def __init__(self):
+            super().__init__()
+            self.layer, self.args, self.act = nn.Linear(8, 8), Arguments(), mx.sin
+            self.terms, self.table, self.host = [1.0, [2.0]], {"a": 1.0}, np.ones(8, np.float32)
+            self.flags = {"square"}
+
+        @property
+        def extra(self):
+            return getattr(self, "bonus", 0) + OFFSET
+
+        def __call__(self, x):
+            y = self.act(self.layer(x)) * self.args.scale * self.gain * mx.array(self.host)
+            y = y * y if "square" in self.flags else y
+            return y + self.terms[0] + sum(self.terms[1]) + sum(self.table.values()) + self.extra
+
+    return Shifted()
+
+
+OTHER_CHANGES = {
+    "dataclass field": lambda m, _: setattr(m.args, "scale", 3.0),
+    "function": lambda m, _: setattr(m, "act", mx.tanh),
+    "list item": lambda m, _: m.terms.__setitem__(0, 5.0),
+    "inner list": lambda m, _: m.terms[1].append(4.0),
+    "dict": lambda m, _: m.table.update(b=2.0),
+    "set": lambda m, _: m.flags.clear(),
+    "NumPy array": lambda m, _: m.host.fill(3),
+    "class attribute": lambda m, _: setattr(type(m), "gain", 4.0),
+    "new class attribute": lambda m, _: setattr(type(m), "bonus", 4.0),
+    "method": lambda m, _: setattr(type(m), "__call__", lambda self, x: x),
+    "class": lambda m, _: setattr(m.layer, "__class__", nn.Identity),
+    "global": lambda m, patch: patch.setitem(globals(), "OFFSET", 7.0),
+}
+
+
+@pytest.mark.parametrize("change", OTHER_CHANGES)
+def test_settings_are_never_stale(conversions, change, monkeypatch):
+    model = shifted_model()
+    fast = mlxbridge.compile(model, precision="float32")
+    before = fast(X)
+    OTHER_CHANGES[change](model, monkeypatch)
+    assert not mx.allclose(model(X), before, atol=1e-2)
+    assert mx.allclose(fast(X), model(X), atol=1e-5)
+
+
+def test_a_change_that_the_function_does_not_use_needs_no_conversion(conversions):
+    model = nn.Linear(8, 8)
+    fast = mlxbridge.compile(model)
+    for model.step in range(3):
+        assert mx.allclose(fast(X), model(X), atol=1e-2)
+    assert len(conversions) == 1
 
 
 def test_a_rebound_array_is_noticed(conversions):

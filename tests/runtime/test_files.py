@@ -20,7 +20,8 @@ import mlxbridge
 from mlxbridge import MLXBridgeError
 from mlxbridge.coreml.reader import read_package
 from mlxbridge.coreml.tools import import_coremltools
-from mlxbridge.runtime import Example, atomic, convert_functions
+from mlxbridge.runtime import Example, convert_functions
+from mlxbridge.runtime.bundle import atomic
 
 A = mx.random.normal((40, 40), key=mx.random.key(0)) / 8
 
@@ -112,8 +113,10 @@ def test_a_save_holds_the_programs_own_functions_and_metadata(either):
 def test_a_saved_package_is_the_one_that_was_verified(tmp_path):
     program = mlxbridge.convert(lambda x: x @ A, A, metadata={"b": "1", "a": "2"})
     program.save(tmp_path / "m.mlpackage")
-    verified, saved = contents(program.plan.segments[0].package), contents(tmp_path)
-    assert sorted(verified.values()) == sorted(saved.values())
+    places = program.plan.segments[0].package, tmp_path / "m.mlpackage"
+    verified, saved = (import_coremltools().utils.load_spec(str(place)) for place in places)
+    assert verified.mlProgram == saved.mlProgram and verified.description.input == saved.description.input
+    assert len({next(place.rglob("weight.bin")).read_bytes() for place in places}) == 1
 
 
 def test_a_loaded_program_saves_again_under_any_name(either):
@@ -222,7 +225,7 @@ def test_other_things_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "needs a newer mlxbridge"),
+        ('"version": 2', '"version": 3', "needs a newer mlxbridge"),
         ('"segment0.mlpackage"', '"../m.mlpackage"', "outside the bundle"),
         ('"segment0.mlpackage"', '"/m.mlpackage"', "outside the bundle"),
         ('"op": "Host"', '"op": "save"', "not an op"),

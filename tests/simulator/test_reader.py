@@ -12,7 +12,7 @@ from mil_programs import edit, mb, model_file, saved
 
 from mlxbridge.coreml.reader import read_package
 from mlxbridge.coreml.simulator import Simulator
-from mlxbridge.coreml.stored import PackageError
+from mlxbridge.errors import PackageError
 
 
 @pytest.fixture(scope="module")

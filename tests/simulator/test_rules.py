@@ -23,6 +23,12 @@ PLANTED = {
     "empty axis": lambda x: mb.slice_by_size(x=x, begin=[0, 0, 0], size=[2, 2, 0]),
     "integer linear": (lambda x: mb.linear(x=x, weight=np.ones((2, 8), np.int32)), INTEGERS),
     "weight that is not constant": lambda x: mb.conv(x=x, weight=x),
+    "grouped and dilated": lambda x: mb.conv(
+        x=mb.tile(x=x, reps=[1, 2, 1]), weight=ONES, groups=2, dilations=[2]
+    ),
+    "wrong averages": lambda x: mb.avg_pool(
+        x=x, kernel_sizes=[7], strides=[4], pad_type="custom", pad=[3, 3]
+    ),
     "uneven padding": lopsided_transposed_convolution,
     "one-dimensional operand": lambda x: mb.matmul(x=np.ones(2, np.float32), y=x),
     "longer than 1": lambda x: mb.squeeze(x=x, axes=[0]),

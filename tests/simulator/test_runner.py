@@ -12,18 +12,19 @@ from types import SimpleNamespace
 
 import fake_mac
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from mil_programs import ct, mb, saved, types
 
 import mlxbridge
 from mlxbridge.cli import main
-from mlxbridge.coreml import compiled, runner
-from mlxbridge.coreml.stored import PackageError
-from mlxbridge.errors import ConversionError, MLXBridgeError
-from mlxbridge.runtime import Example, compilation, convert_functions
+from mlxbridge.coreml import compiled, format, runner
+from mlxbridge.errors import ConversionError, MLXBridgeError, PackageError
+from mlxbridge.runtime import Example, convert_functions
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
+LAYER = nn.Linear(8, 8)
 
 
 @pytest.fixture
@@ -143,20 +144,20 @@ def test_a_later_failure_is_a_package_error(package, mac):
 def test_it_steps_down_from_a_compute_unit_that_fails(package, mac, fault):
     def predict(self, data, state):
         results = fake_mac.ModelProxy.predict(self, data, state)
-        if self.compute_units == "ALL" and fault == "error":
+        if self.compute_units == "CPU_AND_NE" and fault == "error":
             raise RuntimeError("error -14")
-        return {name: y * (self.compute_units != "ALL") for name, y in results.items()}
+        return {name: y * (self.compute_units != "CPU_AND_NE") for name, y in results.items()}
 
     mac(predict=predict)
     model = runner.open_model(package)
-    with pytest.warns(UserWarning, match="uses CPU_AND_GPU, because with ALL"):
+    with pytest.warns(UserWarning, match="uses cpu_and_gpu, because with cpu_and_ne"):
         np.testing.assert_array_equal(model.predict({"x": X})["y"], 2 * X[::-1])
     assert model.predict({"x": X + 1})["total"] == 42
 
 
 def test_a_model_that_is_wrong_everywhere_gives_no_result(package, mac):
     mac(predict=lambda *_: {"y": np.full((2, 3), np.nan), "total": np.float32([30])})
-    with pytest.raises(PackageError, match="with CPU_ONLY, y disagreed with the simulator"):
+    with pytest.raises(PackageError, match="with cpu_only, y disagreed with the simulator"):
         runner.open_model(package).predict({"x": X})
 
 
@@ -202,18 +203,67 @@ def test_conversion_compares_core_mls_own_results_with_mlx(mac, tmp_path):
     program = convert_functions({"exp": Example(mx.exp, [x]), "sin": Example(mx.sin, [x])})
     assert program.report.runner == "coreml" and mlxbridge.verify(program["sin"], mx.sin, -x)
     mac(predict=altered(lambda y: 1.03 * y))  # too little for the runner's own check
-    with pytest.raises(ConversionError, match=r"Run by Core ML, the program disagrees .* off by 0\.03"):
+    with pytest.raises(
+        ConversionError, match=r"Run by Core ML with cpu_and_gpu, the program disagrees .* off by 0\.03"
+    ):
         mlxbridge.convert(mx.exp, x)
 
 
 def test_the_trials_of_a_repair_stay_out_of_the_cache(mac, tmp_path):
-    program = mlxbridge.convert(lambda x: mx.tanh(((x + 1000) - 1000) * 3), mx.array(X / 17))
-    assert program.report.kept_float32 == ["Add", "Subtract"]
+    program = mlxbridge.convert(lambda x: LAYER((LAYER(x) + 1000) - 1000), mx.ones((2, 8)))
+    assert "Add" in program.report.kept_float32
     assert len(list(tmp_path.rglob("*.mlmodelc"))) == 2  # the first attempt and the result
 
 
+@pytest.mark.parametrize(
+    ("precision", "asked", "used"),
+    [("float16", "auto", "cpu_and_ne"), ("float32", "auto", "cpu_and_gpu"), ("float16", "all", "all")],
+)
+def test_compute_units(mac, tmp_path, precision, asked, used):
+    seen, x = set(), mx.ones((2, 8))
+    mac(predict=lambda self, *rest: seen.add(self.compute_units) or fake_mac.ModelProxy.predict(self, *rest))
+    program = mlxbridge.convert(LAYER, x, precision=precision, compute_units=asked)
+    assert program.report.compute_units == used and f"Core ML with {used}" in str(program.report)
+    program.save(tmp_path / "m.mlpackage")
+    loaded = mlxbridge.load(tmp_path / "m.mlpackage", compute_units=asked)
+    assert mx.allclose(loaded(x), LAYER(x), atol=1e-2)
+    assert loaded["main"].compute_units == used and seen == {used.upper()}
+
+
+def test_chosen_units_that_are_wrong_are_an_error(package, mac):
+    mac(predict=altered(np.negative))
+    with pytest.raises(PackageError, match=r": with cpu_and_ne, y, total disagreed with the simulator$"):
+        mlxbridge.load(package, compute_units="cpu_and_ne")(X)
+    with pytest.raises(ValueError, match=r'compute_units must be "auto", .* not \'ane\''):
+        mlxbridge.load(package, compute_units="ane")
+
+
+def test_the_first_check_is_remembered(package, mac, monkeypatch):
+    def predict(self, data, state):
+        results = fake_mac.ModelProxy.predict(self, data, state)
+        return {name: y * (self.compute_units != "CPU_AND_NE") for name, y in results.items()}
+
+    mac(predict=predict)
+    with pytest.warns(UserWarning, match="uses cpu_and_gpu"):
+        mlxbridge.load(package)(X)
+    monkeypatch.setattr(runner.CoreMLModel, "_simulated", None)
+    again = mlxbridge.load(package)
+    assert again(X)[1].item() == 30 and again["main"].compute_units == "cpu_and_gpu"
+
+
+def test_inspect_says_when_there_is_no_compute_plan(mac, tmp_path, capsys):
+    x = mx.array(X)
+    convert_functions({"exp": Example(mx.exp, [x]), "sin": Example(mx.sin, [x])}).save(
+        tmp_path / "m.mlpackage"
+    )
+    main(["inspect", str(tmp_path / "m.mlpackage")])
+    first, second = capsys.readouterr().out.split("Function ")[1:]
+    assert "compute plan on this Mac" in first
+    assert "no compute plan: Core ML plans only a package's default function, exp" in second
+
+
 def test_compile_runs_in_core_ml_or_else_in_mlx(mac, monkeypatch):
-    monkeypatch.setattr(compilation, "has_core_ml", compilation.has_core_ml.__wrapped__)
+    monkeypatch.setattr(format, "_is_ready", format._is_ready.__wrapped__)
     x = mx.array(X)
     np.testing.assert_array_equal(mlxbridge.compile(mx.square)(x), X * X)
     assert len(mac.fed) == 2
@@ -243,8 +293,10 @@ def test_inspect_shows_the_compute_plan(package, mac, capsys):
 
 
 def test_the_compute_plan_leaves_out_what_is_placed_nowhere(mac):
-    program = mlxbridge.convert(mx.exp, mx.array(X), verify=False)  # between two casts
-    assert [op.type for op in program.plan.segments[0].model().compute_plan()] == ["exp"]
+    program = mlxbridge.convert(LAYER, mx.ones((2, 8)), verify=False)  # between two casts
+    assert [op.type for op in runner.open_model(program.plan.segments[0].package).compute_plan()] == [
+        "linear"
+    ]
 
 
 def test_probe_tells_ready_from_broken(package, mac, monkeypatch):

@@ -12,7 +12,7 @@ from mil_programs import ct, edit, mb, saved, types
 
 import mlxbridge.coreml.simulator
 from mlxbridge.coreml.simulator import Simulator
-from mlxbridge.coreml.stored import PackageError
+from mlxbridge.errors import PackageError
 
 
 @pytest.mark.skipif(find_spec("torch") is None, reason="Apple's tests import PyTorch")
@@ -27,7 +27,7 @@ def test_it_shares_no_code_with_the_lowering():
     for file in Path(mlxbridge.coreml.simulator.__file__).parent.glob("*.py"):
         modules = [n.module for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.ImportFrom)]
         for module in (name for name in modules if name.startswith("mlx")):
-            assert re.match(r"mlxbridge\.coreml\.(simulator|reader|stored)", module), file
+            assert re.match(r"mlxbridge\.(errors|coreml\.(simulator|reader|stored))", module), file
 
 
 def test_float16_rounds_and_overflows_after_every_op(tmp_path):

@@ -260,7 +260,7 @@ def test_a_saved_package_is_one_segment_and_streams(name, precision, tmp_path):
     assert [segment.backend for segment in program.plan.segments] == ["coreml"]
     program.save(tmp_path / "stage.mlpackage")
     y = streamed(stage, x, [480 // stage.block], mlxbridge.load(tmp_path / "stage.mlpackage"))
-    assert_close(y, oracle(x), 2e-5 if precision == "float32" or name == "speech" else 2e-3)
+    assert_close(y, oracle(x), 2e-5)
 
 
 def test_one_stream_of_a_batch_restarts_when_its_rows_are_reset():

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from mlxbridge.coreml.reader import Block, Op, Package, Value, fits, read_package
+from mlxbridge.coreml.reader import Block, MilOp, MilValue, Package, fits, read_package
 from mlxbridge.coreml.simulator.half import rounded, widened
 from mlxbridge.coreml.simulator.table import OPS, Array
-from mlxbridge.coreml.stored import DTYPES_BY_NAME, PackageError
+from mlxbridge.coreml.stored import DTYPES_BY_NAME
+from mlxbridge.errors import PackageError
 
-Observer = Callable[[Op, str, Array], None]
-Values = MutableMapping[Value, Array]
+Observer = Callable[[MilOp, str, Array], None]
+Values = MutableMapping[MilValue, Array]
 
 _NEWEST_OPSET, _NEWEST_SPECIFICATION = 9, 10  # iOS 26
 _CONTROL = {"cond", "while_loop", "read_state", "write_state"}
@@ -72,7 +73,7 @@ class Simulator:
                 del values[value]
         return [self._fetch(value, values) for value in block.outputs]
 
-    def _fetch(self, value: Value, values: Values, narrow: bool = False) -> Any:
+    def _fetch(self, value: MilValue, values: Values, narrow: bool = False) -> Any:
         if value.stored is not None:
             array = value.stored.array()
             return array.item() if value.dtype == "string" else array if narrow else widened(array)
@@ -81,7 +82,7 @@ class Simulator:
             return self._results(op, values)[op.outputs.index(value)]
         return values[value]
 
-    def _results(self, op: Op, values: Values) -> list[Array]:
+    def _results(self, op: MilOp, values: Values) -> list[Array]:
         if op.type in _CONTROL:
             return self._control(op, values)
         entry = OPS[op.type]
@@ -96,7 +97,7 @@ class Simulator:
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise PackageError(f"{op.type} {op.name!r} failed in the simulator: {error}") from error
 
-    def _control(self, op: Op, values: Values) -> list[Array]:
+    def _control(self, op: MilOp, values: Values) -> list[Array]:
         def call(block: Block, arguments: list[Array]) -> list[Array]:
             return self._run(block, ChainMap(dict(zip(block.inputs, arguments, strict=True)), values), None)
 
@@ -118,7 +119,7 @@ def _takes_opset(op_type: str) -> bool:
     return "opset" in inspect.signature(OPS[op_type].run).parameters
 
 
-def _as_declared(array: Array, value: Value, exact: bool = False) -> Array:
+def _as_declared(array: Array, value: MilValue, exact: bool = False) -> Array:
     if not fits(array.shape, value.shape):
         raise ValueError(f"its result has shape {array.shape}, but the package declares {value.shape}")
     if value.dtype != "fp16":
@@ -126,9 +127,9 @@ def _as_declared(array: Array, value: Value, exact: bool = False) -> Array:
     return widened(array) if exact or array.dtype == np.float16 else rounded(array)
 
 
-def _last_uses(block: Block) -> dict[Op, list[Value]]:
+def _last_uses(block: Block) -> dict[MilOp, list[MilValue]]:
     """For each op, the results that nothing after it needs."""
-    last: dict[Value, Op] = {}
+    last: dict[MilValue, MilOp] = {}
     for op in block.ops:
         used = list(op.operands())
         for inner in op.blocks:
@@ -138,7 +139,7 @@ def _last_uses(block: Block) -> dict[Op, list[Value]]:
         last.update((value, op) for value in op.outputs if not value.is_constant)
     for value in block.outputs:
         last.pop(value, None)
-    finished: dict[Op, list[Value]] = {}
+    finished: dict[MilOp, list[MilValue]] = {}
     for value, op in last.items():
         finished.setdefault(op, []).append(value)
     return finished

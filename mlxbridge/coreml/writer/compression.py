@@ -9,12 +9,8 @@ import numpy as np
 
 from mlxbridge.arrays import ceil_div
 from mlxbridge.coreml.tools import import_coremltools
-from mlxbridge.coreml.writer.tensors import Tensor, converted
+from mlxbridge.coreml.writer.tensors import Blob, converted
 from mlxbridge.lowering.packed import Packed
-
-# "keep" leaves MLX's quantised weights at their size. Without it they are expanded, since the Neural
-# Engine cannot run a scale for each group. The others are forms that it runs.
-COMPRESSIONS = ("keep", "int8", "palette8", "palette6", "palette4")
 
 # As in coremltools: a smaller weight saves little, and is often a sensitive one.
 SMALLEST_COMPRESSED = 2048
@@ -34,11 +30,11 @@ class Encoding:
     """An op that makes a constant, and what it is made from. `error` is relative, and root mean square."""
 
     op: str
-    parts: dict[str, "Tensor | Encoding"]
+    parts: dict[str, "Blob | Encoding"]
     error: float = 0.0
 
 
-def compressed(weight: Tensor, compression: str, channel_axis: int) -> Encoding | None:
+def compressed(weight: Blob, compression: str, channel_axis: int) -> Encoding | None:
     """None for a table that holds infinities or NaNs, which no scale survives."""
     if not np.isfinite(weight.data).all():
         return None
@@ -48,7 +44,7 @@ def compressed(weight: Tensor, compression: str, channel_axis: int) -> Encoding 
     return _palette(passes.palettize_weights, weight, int(compression.removeprefix("palette")))
 
 
-def _per_channel(quantizer: Any, weight: Tensor, channel_axis: int) -> Encoding:
+def _per_channel(quantizer: Any, weight: Blob, channel_axis: int) -> Encoding:
     """A few channels at a time, since coremltools holds several float32 copies of what it is given."""
     blocks = [int(axis == channel_axis) for axis in range(len(weight.shape))]
     pieces = min(weight.shape[channel_axis], ceil_div(weight.data.size, _PIECE))
@@ -61,13 +57,13 @@ def _per_channel(quantizer: Any, weight: Tensor, channel_axis: int) -> Encoding:
         scales.append(found.scale.astype(piece.dtype))
         squares += _squares(values, codes[-1] * scales[-1].astype(np.float32))
     data, scale = (
-        Tensor.of(np.concatenate(codes, channel_axis), "int8"),
-        Tensor.of(np.concatenate(scales, channel_axis), weight.dtype),
+        Blob.of(np.concatenate(codes, channel_axis), "int8"),
+        Blob.of(np.concatenate(scales, channel_axis), weight.dtype),
     )
     return Encoding(_AFFINE, {"data": data, "scale": scale}, _relative(squares))
 
 
-def _palette(palettizer: Any, weight: Tensor, bits: int) -> Encoding:
+def _palette(palettizer: Any, weight: Blob, bits: int) -> Encoding:
     values = weight.data.astype(np.float32).reshape(-1)
     # A power of two brings any values into float16's range, exactly.
     unit = 2.0 ** math.frexp(float(np.abs(values).max()))[1]
@@ -75,7 +71,7 @@ def _palette(palettizer: Any, weight: Tensor, bits: int) -> Encoding:
     found = palettizer.blockwise_compress(_summary(halves), "KMEANS", bits, [0])
     entries = np.sort(found.lut.astype(np.float32), axis=None)
     codes = np.searchsorted((entries[1:] + entries[:-1]) / 2, _EVERY_HALF).astype(np.uint8)[halves]
-    table = Tensor.of(entries.reshape(_table_shape(weight.shape)) * unit, weight.dtype)
+    table = Blob.of(entries.reshape(_table_shape(weight.shape)) * unit, weight.dtype)
     error = _relative(_squares(values, table.data.astype(np.float32).reshape(-1)[codes]))
     return Encoding(_PALETTE, {"indices": _packed(codes.reshape(weight.shape), bits), "lut": table}, error)
 
@@ -102,10 +98,10 @@ def _relative(squares: np.ndarray) -> float:
     return math.sqrt(squares[0] / (squares[1] or 1))
 
 
-def _packed(codes: np.ndarray, bits: int) -> Tensor:
+def _packed(codes: np.ndarray, bits: int) -> Blob:
     pieces = np.split(codes.reshape(-1, 1), range(_PIECE, codes.size, _PIECE))
     fields = (np.unpackbits(piece, axis=1, count=bits, bitorder="little") for piece in pieces)
-    return Tensor(
+    return Blob(
         f"uint{bits}", codes.shape, np.concatenate([np.packbits(x, bitorder="little") for x in fields])
     )
 
@@ -117,9 +113,9 @@ def kept(weight: Packed, dtype: str) -> Encoding | None:
     scales, biases = (converted(x, "fp32").data for x in (weight.scales, weight.biases))
     # MLX computes scale * code + bias, and Core ML scale * (code - offset). Dividing by the scale as it is
     # stored keeps the bias right when a tiny scale rounds badly.
-    scale = Tensor.of(scales, dtype)
+    scale = Blob.of(scales, dtype)
     with np.errstate(all="ignore"):
-        offset = Tensor.of(np.where(biases == 0, 0, -biases / scale.data), dtype)
+        offset = Blob.of(np.where(biases == 0, 0, -biases / scale.data), dtype)
     if not np.isfinite([scale.data, offset.data]).all():
         return None
     return Encoding(_AFFINE, {"data": _codes(weight), "scale": scale, "offset": offset})
@@ -130,22 +126,22 @@ def _kept_floats(weight: Packed, dtype: str) -> Encoding | None:
     if weight.mode == "nvfp4":
         scale = converted(mx.from_fp8(weight.scales, mx.float32), dtype)
     else:
-        scale = Tensor.of(np.exp2(np.asarray(weight.scales) - 127.0), dtype)
+        scale = Blob.of(np.exp2(np.asarray(weight.scales) - 127.0), dtype)
     if not np.isfinite(scale.data).all():
         return None
     meanings = (
         _FP4 if weight.bits == 4 else np.asarray(mx.from_fp8(mx.arange(256, dtype=mx.uint8), mx.float32))
     )
-    table = Tensor.of(np.nan_to_num(meanings).reshape(_table_shape(weight.shape)), dtype)
+    table = Blob.of(np.nan_to_num(meanings).reshape(_table_shape(weight.shape)), dtype)
     return Encoding(
         _AFFINE, {"data": Encoding(_PALETTE, {"indices": _codes(weight), "lut": table}), "scale": scale}
     )
 
 
-def _codes(weight: Packed) -> Tensor:
+def _codes(weight: Packed) -> Blob:
     """Both pack from the lowest bit, but Core ML scales only codes of four or eight bits."""
     data = np.ascontiguousarray(weight.words).reshape(-1).view(np.uint8)
     if weight.bits in (4, 8):
-        return Tensor(f"uint{weight.bits}", weight.shape, data)
+        return Blob(f"uint{weight.bits}", weight.shape, data)
     fields = np.unpackbits(data, bitorder="little").reshape(*weight.shape, weight.bits)
     return _packed(np.packbits(fields, axis=-1, bitorder="little")[..., 0], 4 if weight.bits < 4 else 8)

@@ -1,13 +1,13 @@
 """Turns a lowered function into its protobuf message."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from operator import attrgetter
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+from mlxbridge.coreml.origins import name_of
 from mlxbridge.coreml.rules import legal_name
-from mlxbridge.coreml.writer.tensors import Tensor, inline_message, type_message
-from mlxbridge.coreml.writer.weights import Stored, Weights
-from mlxbridge.lowering import Lowered
+from mlxbridge.coreml.writer.tensors import Blob, inline_message, type_message
+from mlxbridge.coreml.writer.weights import ConstantOp, WeightStore
+from mlxbridge.lowering import Lowered, expr
 from mlxbridge.lowering.expr import Var
 
 OPSET = "CoreML8"
@@ -18,7 +18,7 @@ _PARAMETER_TYPES = {bool: "bool", str: "string"}
 class FunctionWriter:
     """Fills a `Function` message. Equal ops and constants are written once."""
 
-    def __init__(self, message: Any, weights: Weights) -> None:
+    def __init__(self, message: Any, weights: WeightStore) -> None:
         self._message, self._weights = message, weights
         message.opset = OPSET
         self._block = message.block_specializations[OPSET]
@@ -34,11 +34,12 @@ class FunctionWriter:
         for x, name in zip(lowered.inputs, inputs, strict=True):
             self._names[x] = name
             self._message.inputs.add(name=name, type=type_message(x.dtype, x.shape))
-        wanted = dict(zip(lowered.outputs, outputs, strict=True))
-        reached = _reached(lowered.outputs)
+        # An identity is there to show a value under its origin's name.
+        wanted = {y: name for y, name in zip(lowered.outputs, outputs, strict=True) if y.op != "identity"}
+        reached = [x for x in expr.reached(lowered.outputs) if x.op not in ("const", "input")]
         for x in reached:
             origin = lowered.origins.get(x)
-            self._names[x] = self._operation(x, wanted.get(x), "t" if origin is None else f"n{origin}")
+            self._names[x] = self._operation(x, wanted.get(x), name_of(origin))
         # As coremltools does, give an input that nothing reads a reader.
         read = {y for x in reached for y in x.operands()} | set(lowered.outputs)
         for x in (x for x in lowered.inputs if x not in read):
@@ -65,7 +66,7 @@ class FunctionWriter:
             {parameter: (self._parameter(value, x.dtype),) for parameter, value in x.params.items()}
         )
         key = x.op, *arguments.items()
-        if name is None and key in self._written:
+        if name is None and x.op != "identity" and key in self._written:
             return self._written[key]
         name = self._written[key] = name or self._fresh(stem)
         operation = self._add(x.op, name, x.dtype, x.shape)
@@ -84,18 +85,18 @@ class FunctionWriter:
         dtype = floats if isinstance(value, float) else _PARAMETER_TYPES.get(type(value), "int32")
         key = dtype, repr(value)
         if key not in self._written:
-            tensor = Tensor.of(value, dtype)
+            tensor = Blob.of(value, dtype)
             self._written[key] = self._constant(
-                Stored("const", {"val": inline_message(tensor)}), dtype, tensor.shape
+                ConstantOp("const", {"val": inline_message(tensor)}), dtype, tensor.shape
             )
         return self._written[key]
 
-    def _constant(self, stored: Stored, dtype: str, shape: tuple[int, ...]) -> str:
+    def _constant(self, stored: ConstantOp, dtype: str, shape: tuple[int, ...]) -> str:
         if stored not in self._written:
             inner = {
                 k: self._constant(part, dtype, shape)
                 for k, part in stored.parts.items()
-                if isinstance(part, Stored)
+                if isinstance(part, ConstantOp)
             }
             self._written[stored] = self._fresh("c")
             operation = self._add(stored.op, self._written[stored], dtype, shape)
@@ -115,13 +116,3 @@ class FunctionWriter:
         label.type.CopyFrom(type_message("string", ()))
         label.immediateValue.tensor.strings.values.append(name)
         return operation
-
-
-def _reached(outputs: Iterable[Var]) -> list[Var]:
-    """The ops that the outputs need, in the order in which they were made."""
-    found, pending = set(outputs), list(outputs)
-    while pending:
-        fresh = set(pending.pop().operands()) - found
-        found |= fresh
-        pending += fresh
-    return sorted((x for x in found if x.op not in ("const", "input")), key=attrgetter("serial"))

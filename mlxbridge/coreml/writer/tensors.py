@@ -41,7 +41,7 @@ _CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
-class Tensor:
+class Blob:
     """`data` is in C order. Values narrower than a byte are packed, from each byte's lowest bit."""
 
     dtype: str
@@ -49,7 +49,7 @@ class Tensor:
     data: np.ndarray
 
     @classmethod
-    def of(cls, values: Any, dtype: str) -> "Tensor":
+    def of(cls, values: Any, dtype: str) -> "Blob":
         with np.errstate(over="ignore"):
             data = np.asarray(values, NUMPY_TYPES.get(dtype), order="C")
         return cls(dtype, data.shape, data)
@@ -59,22 +59,22 @@ class Tensor:
         return hashlib.sha256(self.data.data).digest()
 
 
-def converted(x: mx.array, dtype: str) -> Tensor:
+def converted(x: mx.array, dtype: str) -> Blob:
     source = host_view(x)
     if x.dtype != mx.bfloat16:
-        return Tensor.of(source, dtype)
+        return Blob.of(source, dtype)
     bits, table = source.reshape(-1), _bfloat16_table(dtype)
     values = np.empty(bits.size, table.dtype)
     for start in range(0, bits.size, _CHUNK):
         table.take(bits[start : start + _CHUNK], out=values[start : start + _CHUNK], mode="wrap")
-    return Tensor(dtype, source.shape, values.reshape(source.shape))
+    return Blob(dtype, source.shape, values.reshape(source.shape))
 
 
 @cache
 def _bfloat16_table(dtype: str) -> np.ndarray:
     """Looking values up is several times faster than NumPy's or MLX's conversion to float16 on a CPU."""
     with np.errstate(invalid="ignore"):
-        return Tensor.of((np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32), dtype).data
+        return Blob.of((np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32), dtype).data
 
 
 @lru_cache(maxsize=4096)
@@ -86,7 +86,7 @@ def type_message(dtype: str, shape: tuple[int, ...]) -> Any:
     )
 
 
-def inline_message(tensor: Tensor) -> Any:
+def inline_message(tensor: Blob) -> Any:
     value = schema().MIL_pb2.Value(type=type_message(tensor.dtype, tensor.shape))
     if field := _LIST_FIELDS.get(tensor.dtype):
         getattr(value.immediateValue.tensor, field).values.extend(tensor.data.reshape(-1).tolist())
@@ -104,7 +104,7 @@ class WeightFile:
         self.stored_bytes = 0
         file.write(_FILE_HEADER.pack(0, _FILE_VERSION))
 
-    def message(self, tensor: Tensor) -> Any:
+    def message(self, tensor: Blob) -> Any:
         """The value by which a program refers to `tensor`."""
         count = math.prod(tensor.shape)
         if count < _FILE_FROM or tensor.dtype == "bool":
@@ -119,7 +119,7 @@ class WeightFile:
         self._file.seek(0)
         self._file.write(_FILE_HEADER.pack(len(self._offsets), _FILE_VERSION))
 
-    def _append(self, tensor: Tensor, count: int) -> int:
+    def _append(self, tensor: Blob, count: int) -> int:
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
         offset, size = self._file.tell(), tensor.data.nbytes
         spare_bits = 8 * size % count

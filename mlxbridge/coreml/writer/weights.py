@@ -11,42 +11,28 @@ import numpy as np
 from mlxbridge.arrays import host_view
 from mlxbridge.coreml.writer.compression import SMALLEST_COMPRESSED, Encoding, compressed, kept
 from mlxbridge.coreml.writer.tensors import NUMPY_TYPES, WeightFile, converted
+from mlxbridge.formats import WeightReport
 from mlxbridge.lowering.expr import Var
 from mlxbridge.lowering.packed import Packed
 
 
-@dataclass(frozen=True)
-class WeightReport:
-    """What a package's weight file holds.
-
-    Attributes:
-        dense_bytes: What `stored_bytes` would be without compression.
-        error: The largest error that compression gave a tensor: root mean square, relative to the tensor's.
-    """
-
-    compression: str | None
-    stored_bytes: int
-    dense_bytes: int
-    error: float
-
-
 @dataclass(frozen=True, eq=False)
-class Stored:
+class ConstantOp:
     """An op that makes a constant, from `Value` messages and other such ops."""
 
     op: str
     parts: dict[str, Any]
 
 
-class Weights:
+class WeightStore:
     def __init__(self, file: WeightFile, compression: str | None) -> None:
         self._file, self._compression = file, compression
         # An entry keeps its arrays alive, so that no other can come to have their addresses.
-        self._seen: dict[Hashable, tuple[Stored, list[np.ndarray]]] = {}
-        self._plain: dict[Hashable, Stored] = {}
+        self._seen: dict[Hashable, tuple[ConstantOp, list[np.ndarray]]] = {}
+        self._plain: dict[Hashable, ConstantOp] = {}
         self._saved_bytes, self._error = 0, 0.0
 
-    def store(self, x: Var, channel_axis: int) -> Stored:
+    def store(self, x: Var, channel_axis: int) -> ConstantOp:
         data = x.data
         assert data is not None
         sources = data.arrays if isinstance(data, Packed) else [data]
@@ -61,7 +47,8 @@ class Weights:
         size = self._file.stored_bytes
         return WeightReport(self._compression, size, size + self._saved_bytes, self._error)
 
-    def _encoded(self, x: Var, data: mx.array | Packed, compress: bool, channel_axis: int) -> Stored:
+    def _encoded(self, x: Var, data: mx.array | Packed, compress: bool, channel_axis: int) -> ConstantOp:
+        # Quantised weights are otherwise expanded, since the Neural Engine cannot run a scale per group.
         if isinstance(data, Packed) and self._compression == "keep" and (encoding := kept(data, x.dtype)):
             return self._counted(encoding, x)
         tensor = converted(data.dense() if isinstance(data, Packed) else data, x.dtype)
@@ -70,10 +57,10 @@ class Weights:
             return self._counted(encoding, x)
         key = tensor.dtype, tensor.shape, tensor.digest
         if key not in self._plain:
-            self._plain[key] = Stored("const", {"val": self._file.message(tensor)})
+            self._plain[key] = ConstantOp("const", {"val": self._file.message(tensor)})
         return self._plain[key]
 
-    def _counted(self, encoding: Encoding, x: Var) -> Stored:
+    def _counted(self, encoding: Encoding, x: Var) -> ConstantOp:
         before = self._file.stored_bytes
         stored = self._written(encoding)
         if added := self._file.stored_bytes - before:
@@ -81,12 +68,12 @@ class Weights:
         self._error = max(self._error, encoding.error)
         return stored
 
-    def _written(self, encoding: Encoding) -> Stored:
+    def _written(self, encoding: Encoding) -> ConstantOp:
         parts = {
             name: self._written(part) if isinstance(part, Encoding) else self._file.message(part)
             for name, part in encoding.parts.items()
         }
-        return Stored(encoding.op, parts)
+        return ConstantOp(encoding.op, parts)
 
 
 def _identity(view: np.ndarray) -> Hashable:

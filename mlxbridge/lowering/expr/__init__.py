@@ -1,4 +1,4 @@
-"""Builds expressions in MIL, Core ML's language, much as NumPy builds arrays.
+"""Builds expressions of tensor ops, much as NumPy builds arrays.
 
 Expressions may have any rank. Reshapes, transposes and broadcasts stay pending and move past the ops that
 follow, so most cancel, and an op is only ever given operands of the ranks that Core ML accepts.
@@ -21,10 +21,9 @@ from mlxbridge.lowering.expr.axes import (
 )
 from mlxbridge.lowering.expr.elementwise import apply, cast, maximum, minimum, select
 from mlxbridge.lowering.expr.products import linear, matmul
-from mlxbridge.lowering.expr.var import INT32, MAX_RANK, Bounds, Shape, Var, constant, full, iota
+from mlxbridge.lowering.expr.var import INT32, MAX_RANK, Bounds, Shape, Var, constant, full, iota, reached
 from mlxbridge.lowering.expr.views import (
     aligned,
-    before_views,
     bounded,
     broadcast,
     inverse,
@@ -45,7 +44,6 @@ __all__ = [
     "along",
     "apply",
     "argsort",
-    "before_views",
     "bounded",
     "broadcast",
     "cast",
@@ -63,6 +61,7 @@ __all__ = [
     "minimum",
     "move_axis",
     "pad",
+    "reached",
     "reduce",
     "reshape",
     "resized",

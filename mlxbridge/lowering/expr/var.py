@@ -1,8 +1,8 @@
-"""A MIL tensor, with the op that makes it."""
+"""A tensor, with the op that makes it."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -168,3 +168,14 @@ def full(shape: Shape, value: float, dtype: str) -> Var:
 def iota(count: int, trailing: int = 0) -> Var:
     """0, 1, ... along an axis that has `trailing` axes after it."""
     return constant(np.arange(count).reshape(count, *(1,) * trailing), "int32")
+
+
+def reached(outputs: Iterable[Var], through: Callable[[Var], bool] = lambda _: True) -> list[Var]:
+    """What the outputs need, as far back as variables pass `through`, in the order in which it was made."""
+    found = set(filter(through, outputs))
+    pending = list(found)
+    while pending:
+        fresh = set(filter(through, pending.pop().operands())) - found
+        found |= fresh
+        pending += fresh
+    return sorted(found, key=lambda x: x.serial)

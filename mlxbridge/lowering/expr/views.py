@@ -96,16 +96,6 @@ def bounded(x: Var, bounds: Bounds) -> Var:
     return replace(x, bounds=bounds)
 
 
-def before_views(x: Var, function: Callable[[Var], Var]) -> Var:
-    """Apply an elementwise function to the result of the op that `x` is a view of."""
-    if x.op not in _VIEWS:
-        return function(x)
-    y = before_views(x.x, function)
-    if x.op == "transpose":
-        return transpose(y, x.params["perm"])
-    return (reshape if x.op == "reshape" else broadcast)(y, x.shape)
-
-
 def untransposed(operands: Sequence[Var], lead: Var) -> list[Var] | None:
     """The operands in the layout that `lead` had before its transpose, unless that adds a transpose.
 

@@ -1,0 +1,1 @@
+"""From a function to a program: capture, choose precisions, write, verify what was written, and repair it."""

@@ -1,0 +1,104 @@
+"""From drafts to written packages and the functions that run them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlxbridge.formats import Compression, Entry, Format, Opening
+from mlxbridge.graph import Node, Value
+from mlxbridge.graph.partition import Piece
+from mlxbridge.graph.primitives import MOVEMENT
+from mlxbridge.lowering import integers
+from mlxbridge.precision import Precisions
+from mlxbridge.runtime.draft import Draft, LoweredPiece
+from mlxbridge.runtime.function import Function
+from mlxbridge.runtime.options import Precision
+from mlxbridge.runtime.plan import MLXSegment, PackageSegment, Plan
+from mlxbridge.runtime.program import Program
+from mlxbridge.runtime.scratch import Scratch
+from mlxbridge.runtime.trees import Spec
+
+
+@dataclass(frozen=True)
+class Settings:
+    format: Format
+    precision: Precision
+    tolerance: float
+    compression: Compression | None = None
+    opening: Opening = field(default_factory=Opening)
+
+
+def build(drafts: Mapping[str, Draft], precisions: Mapping[str, Precisions], settings: Settings) -> Program:
+    """Write the packages. The k-th package segments of all functions share the k-th package."""
+    scratch = Scratch()
+    functions: dict[str, Function] = {}
+    packages: dict[Path, dict[str, Entry]] = {}
+    for name, draft in drafts.items():
+        pieces = draft.lowered(precisions[name])
+        function = functions[name] = _function(name, draft, pieces, settings, scratch)
+        names = {i: spec.name for i, spec in enumerate(function.inputs)}
+        names.update(zip(function.plan.outputs, (spec.name for spec in function.outputs), strict=True))
+        for piece, segment in zip(pieces, function.plan.segments, strict=True):
+            if piece.lowered and segment.package:
+                inputs = [names.get(number, f"tensor_{number}") for number in segment.reads]
+                outputs = [names.get(number, f"tensor_{number}") for number in segment.writes]
+                packages.setdefault(segment.package, {})[name] = Entry(piece.lowered, inputs, outputs)
+    weights = [
+        settings.format.write(path, entries, settings.compression) for path, entries in packages.items()
+    ]
+    return Program(functions, weights=weights)
+
+
+def _function(
+    name: str, draft: Draft, pieces: list[LoweredPiece], settings: Settings, scratch: Scratch
+) -> Function:
+    numbers: dict[Value, int] = {value: i for i, value in enumerate(draft.graph.inputs)}
+    count = len(numbers)
+    segments: list[MLXSegment | PackageSegment] = []
+    for piece in (lowered.piece for lowered in pieces):
+        reads = [numbers[value] for value in piece.graph.inputs]
+        writes = list(range(count, count + len(piece.graph.outputs)))
+        count += len(writes)
+        numbers.update(zip(piece.graph.outputs, writes, strict=True))
+        earlier = sum(isinstance(segment, PackageSegment) for segment in segments)
+        package = scratch.path / f"{earlier}{settings.format.suffix}"
+        segments.append(_segment(piece, reads, writes, package, name, settings))
+    # A lone segment gives every output its own tensor, even one that repeats.
+    is_whole = pieces[0].piece.graph is draft.graph
+    plan = Plan(segments, segments[0].writes if is_whole else [numbers[y] for y in draft.graph.outputs])
+    kept = [str(node) for piece in pieces for node in piece.in_float32 if _computes_floats(node)]
+    has_package = any(piece.lowered for piece in pieces)
+    bounds = [
+        draft.bounds.get(x) if has_package and x.dtype in integers.WIDE else None for x in draft.graph.inputs
+    ]
+    return Function(
+        draft.call.signature,
+        plan,
+        settings.precision,
+        settings.tolerance,
+        kept if settings.precision == "float16" else [],
+        bounds,
+        scratch=scratch,
+    )
+
+
+def _segment(
+    piece: Piece, reads: list[int], writes: list[int], package: Path, name: str, settings: Settings
+) -> MLXSegment | PackageSegment:
+    ops = [node.label for node in piece.graph.nodes]
+    if piece.why:
+        return MLXSegment(ops, "; ".join(piece.why), reads, writes, piece.graph)
+    inputs, outputs = _specs(reads, piece.graph.inputs), _specs(writes, piece.graph.outputs)
+    why = f"{settings.format.vocabulary.title} runs all of its ops"
+    return PackageSegment(
+        ops, why, reads, writes, settings.format, package, name, inputs, outputs, settings.opening
+    )
+
+
+def _specs(numbers: list[int], values: list[Value]) -> list[Spec]:
+    return [Spec(f"tensor_{n}", x.shape, x.dtype) for n, x in zip(numbers, values, strict=True)]
+
+
+def _computes_floats(node: Node) -> bool:
+    is_arithmetic = node.op not in MOVEMENT | {"AsType", "Dequantize"}
+    return is_arithmetic and any(x.is_inexact for x in node.inputs)

@@ -1,0 +1,147 @@
+"""Writes a program, runs it, and rewrites it until it is right; then measures what compression loses."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from mlxbridge.errors import ConversionError
+from mlxbridge.formats import Compression
+from mlxbridge.runtime.conversion.build import Settings, build
+from mlxbridge.runtime.conversion.tuning import Tuner
+from mlxbridge.runtime.draft import Draft
+from mlxbridge.runtime.function import Function
+from mlxbridge.runtime.options import TOLERANCES, Metric, Progress
+from mlxbridge.runtime.program import Program
+from mlxbridge.runtime.report import Loss, Report
+from mlxbridge.runtime.verification.checker import Checker, Outcome
+from mlxbridge.runtime.verification.divergence import first_divergence
+
+# Compression loses accuracy on request, so by default only a result that is lost altogether is refused.
+LOSSY_TOLERANCE = 0.5
+# A later verification, on other inputs, may find this many times the error that was measured.
+_SPREAD = 2.5
+
+
+def is_lossy(compression: Compression | None) -> bool:
+    return compression not in (None, "keep")
+
+
+def verified(
+    drafts: Mapping[str, Draft],
+    settings: Settings,
+    tolerance: float | None,
+    metric: Metric | None,
+    progress: Progress,
+) -> Program:
+    """`tolerance` is the user's own, if there is one."""
+    exact = settings
+    if is_lossy(settings.compression):
+        # The loose tolerance of compression must not hide what float16 does.
+        strict = TOLERANCES[settings.precision]
+        strict = strict if tolerance is None else tolerance if metric else min(strict, tolerance)
+        exact = replace(settings, compression=None, tolerance=strict)
+    progress("Running it in MLX")
+    tuners = {name: Tuner(Checker(draft, metric), exact) for name, draft in drafts.items()}
+    program, outcomes = _tuned(tuners, exact, progress)
+    reports = _reports(program, tuners, outcomes, exact.tolerance)
+    if exact is not settings:
+        progress("Compressing")
+        compressed = build(drafts, {name: tuner.precisions for name, tuner in tuners.items()}, settings)
+        if any(weights.error for weights in compressed.weights):
+            for name, tuner in tuners.items():
+                compressed[name].limits = program[name].limits
+                outcomes[name] = _with_loss(compressed[name], tuner, settings)
+            program = compressed
+            reports = _reports(program, tuners, outcomes, exact.tolerance if metric else settings.tolerance)
+        else:
+            program.weights = compressed.weights
+    for name, function in program.functions.items():
+        if metric or function.is_lossy:
+            # What a later verification, which has no metric, is to hold the function to.
+            measured = _SPREAD * max((outcome.distance for outcome in outcomes[name]), default=0)
+            ceiling = measured if metric else settings.tolerance
+            function.tolerance = max(TOLERANCES[settings.precision], min(measured, ceiling))
+    return replace(program, report=_merged(reports))
+
+
+def _tuned(
+    tuners: Mapping[str, Tuner], settings: Settings, progress: Progress
+) -> tuple[Program, dict[str, list[Outcome]]]:
+    drafts = {name: tuner.checker.draft for name, tuner in tuners.items()}
+    while True:
+        progress("Writing")
+        program = build(drafts, {name: tuner.precisions for name, tuner in tuners.items()}, settings)
+        progress("Verifying")
+        findings = {
+            name: tuner.examine(program[name], tuner.precisions.float16) for name, tuner in tuners.items()
+        }
+        # A list, so that every function gets its turn before the next writing.
+        if not any([tuner.improve(findings[name], progress) for name, tuner in tuners.items()]):
+            break
+    for name, tuner in tuners.items():
+        program[name].limits = tuner.limits(findings[name])
+    return program, {name: list(found.outcomes.values()) for name, found in findings.items()}
+
+
+def _with_loss(function: Function, tuner: Tuner, settings: Settings) -> list[Outcome]:
+    """Made-up inputs say little about a model's quality, so the loss is that on the examples."""
+    function.is_lossy = True
+    trials = [trial for trial in tuner.trials if not trial.is_probe]
+    outcomes = [tuner.checker.judge(function, trial, settings.tolerance) for trial in trials]
+    function.loss = max((outcome.distance for outcome in outcomes), default=None)
+    return outcomes
+
+
+def _reports(
+    program: Program, tuners: Mapping[str, Tuner], outcomes: Mapping[str, Sequence[Outcome]], tolerance: float
+) -> dict[str, Report]:
+    """Raises if a function disagrees with MLX."""
+    reports = {}
+    for name, tuner in tuners.items():
+        report = reports[name] = tuner.checker.report(program[name], outcomes[name], tolerance)
+        if report.ok or report.worst is None:
+            continue
+        trial = next((trial for trial in tuner.trials if trial.name == report.worst.name), None)
+        if trial and not (report.problem or trial.later or report.has_metric):
+            found = first_divergence(tuner.checker.draft, program[name], trial.inputs, report.tolerance)
+            report = replace(report, first_divergence=found)
+        subject = f" of {name}" if len(tuners) > 1 else ""
+        where = (
+            ""
+            if report.worst and report.worst.name == "the example"
+            else f" on {trial.name}"
+            if trial
+            else ""
+        )
+        raise ConversionError(f"Conversion{subject} failed{where}. {report.verdict}")
+    return reports
+
+
+def _merged(reports: Mapping[str, Report]) -> Report:
+    """The shares are those of the function that has least in float16."""
+    if len(reports) == 1:
+        return next(iter(reports.values()))
+    pairs = reports.items()
+    losses = [report.loss for report in reports.values() if report.loss]
+    loss = Loss(
+        max((loss.error or 0 for loss in losses), default=0),
+        sum(loss.changed for loss in losses),
+        sum(loss.rows for loss in losses),
+    )
+    return replace(
+        min(reports.values(), key=lambda report: 2 if report.float16_share is None else report.float16_share),
+        comparisons=[
+            replace(
+                c, name=f"{name}: {c.name}", errors={f"{name}.{output}": e for output, e in c.errors.items()}
+            )
+            for name, report in pairs
+            for c in report.comparisons
+        ],
+        tolerance=max(report.tolerance for report in reports.values()),
+        size=max(report.size for report in reports.values()),
+        kept_float32=[f"{name}: {op}" for name, report in pairs for op in report.kept_float32],
+        skipped={f"{name}: {trial}": why for name, report in pairs for trial, why in report.skipped.items()},
+        crossings=max(report.crossings for report in reports.values()),
+        choices=[choice for report in reports.values() for choice in report.choices],
+        limits={f"{name}'s {x}": limits for name, report in pairs for x, limits in report.limits.items()},
+        loss=loss if losses else None,
+    )
