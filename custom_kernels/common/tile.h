@@ -4,9 +4,9 @@
 //
 //   add_product(sum, Left<T, SPLIT>(tile), right_factor<TRANSPOSED>(pointer to T, lane));
 //
-// The left factor comes from registers and the right one from memory. Sums are float32. NVIDIA's units round
-// the factors: to bfloat16 if T is, and else to 11 bits. With SPLIT they take each in two parts, and lose nothing
-// that matters. Apple's units and the CPU multiply in float32.
+// The left factor comes from registers, or from `left_factor`, and the right one from memory.
+// Sums are float32. NVIDIA's units round the factors: to bfloat16 if T is, and else to 11 bits. With SPLIT they
+// take each in two parts, and lose nothing that matters. Apple's units and the CPU multiply in float32.
 
 #ifndef TILE_BY_MMA
 template <typename T, bool SPLIT>
@@ -16,6 +16,11 @@ struct Left {
   Left() thread {}
   Left(thread const Tile& whole) thread : tile(whole) {}
 };
+
+template <bool TRANSPOSED, typename T>
+METAL_FUNC Left<T, true> left_factor(const device T* data, Lane lane) {
+  return read_tile<TRANSPOSED>(data, lane);
+}
 #endif
 
 #ifdef TILE_BY_SIMDGROUP_MATRIX

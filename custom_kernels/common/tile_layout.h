@@ -18,7 +18,13 @@
 
 #define HELD_ROWS TILE
 #define HELD_COLUMNS TILE
-#define FOR_HELD(r, c) _Pragma("GCC unroll 1") for (int c = 0; c < TILE; ++c) SIMD_LOOP for (int r = 0; r < TILE; ++r)
+// Left alone, compilers vectorise across the columns, with gathers.
+#ifdef __clang__
+#define COLUMN_LOOP _Pragma("clang loop unroll(disable) vectorize(disable)")
+#else
+#define COLUMN_LOOP _Pragma("GCC unroll 1")
+#endif
+#define FOR_HELD(r, c) COLUMN_LOOP for (int c = 0; c < TILE; ++c) SIMD_LOOP for (int r = 0; r < TILE; ++r)
 
 struct Lane {
   Lane(uint) thread {}
@@ -37,7 +43,8 @@ METAL_FUNC int tile_offset(int row, int column) {
 #define HELD_ROWS 2
 #define HELD_COLUMNS 4
 #define FOR_HELD(r, c) UNROLL for (int c = 0; c < HELD_COLUMNS; ++c) UNROLL for (int r = 0; r < HELD_ROWS; ++r)
-#define FOR_HELD_PAIRS(r, c) UNROLL for (int c = 0; c < HELD_COLUMNS; c += 2) UNROLL for (int r = 0; r < HELD_ROWS; ++r)
+#define FOR_HELD_PAIRS(r, c) \
+  UNROLL for (int c = 0; c < HELD_COLUMNS; c += 2) UNROLL for (int r = 0; r < HELD_ROWS; ++r)
 
 // A tile is four blocks of 8 x 8, and a lane holds the same two neighbouring elements of each.
 struct Lane {
@@ -102,15 +109,15 @@ METAL_FUNC void write_tile(device T* data, thread const Tile& tile, Lane lane) {
 #endif
 }
 
-// Writes the WIDTH rows from `row` on that one thread holds whole.
+// Writes 8 columns, from `column` on, of the WIDTH rows from `row` on.
 template <int WIDTH, typename T>
-METAL_FUNC void write_tile_rows(device T* data, int row, thread const Pack<WIDTH>* columns) {
+METAL_FUNC void write_half_rows(device T* data, int row, int column, thread const Pack<WIDTH>* columns) {
 #ifdef TILE_BY_ONE_LANE
-  for (int c = 0; c < TILE; ++c) write_pack(data + tile_offset(row, c), columns[c], WIDTH);
+  for (int c = 0; c < 8; ++c) write_pack(data + tile_offset(row, column + c), columns[c], WIDTH);
 #else
-  float whole[TILE];
-  UNROLL for (int c = 0; c < TILE; ++c) whole[c] = columns[c].part[0];
-  UNROLL for (int c = 0; c < TILE; c += 8) write_aligned<8>(data + tile_offset(row, c), whole + c);
+  float run[8];
+  UNROLL for (int c = 0; c < 8; ++c) run[c] = columns[c].part[0];
+  write_aligned<8>(data + tile_offset(row, column), run);
 #endif
 }
 

@@ -8,7 +8,7 @@ struct Staged {
   uint address;
 
   METAL_FUNC Staged operator+(int offset) const { return {address + offset * uint(sizeof(T))}; }
-  METAL_FUNC const T& operator[](int offset) const { return *(const T*)__cvta_shared_to_generic((*this + offset).address); }
+  METAL_FUNC const T& operator[](int i) const { return *(const T*)__cvta_shared_to_generic((*this + i).address); }
 };
 
 METAL_FUNC float tf32(float x) {
@@ -84,6 +84,19 @@ struct Left<bfloat, SPLIT> {
     low = narrowed(rest);
   }
 };
+
+template <bool TRANSPOSED>
+METAL_FUNC Left<bfloat, false> left_factor(Staged<bfloat> tile, Lane lane) {
+  Left<bfloat, false> left;
+  left.high = load_blocks<TRANSPOSED>(tile, lane);
+  return left;
+}
+
+template <bool TRANSPOSED, typename Pointer>
+METAL_FUNC auto left_factor(Pointer data, Lane lane) {
+  using T = decltype(detail::by_value(data[0]));
+  return Left<T, is_same_v<T, float>>(read_tile<TRANSPOSED>(data, lane));
+}
 
 // The tensor cores take a right factor as its transpose.
 template <bool TRANSPOSED, typename Pointer>

@@ -5,15 +5,14 @@
 //   start_streams<THREADS>(steps, worker, streams...);
 //   for each step: advance_streams<THREADS>(step, steps, worker, streams...); use stream.record(step);
 
-#define MAX_STAGES 4
-#define ANNOUNCE_BELOW 3
-#define LOOK_AHEAD 4
+#define MOST_STAGES 4
+#define LOOK_AHEAD 4  // steps by which a prefetch comes before the read
 
 // How many stages of `bytes` fit beside `reserved` bytes of other threadgroup memory; 0 to use none.
 constexpr int stages_for(int bytes, int reserved) {
 #ifdef TILE_BY_MMA
   const int fit = (48 * 1024 - reserved) / bytes;
-  return fit < 2 ? 0 : fit < MAX_STAGES ? fit : MAX_STAGES;
+  return fit < 2 ? 0 : fit < MOST_STAGES ? fit : MOST_STAGES;
 #else
   return 0;
 #endif
@@ -67,7 +66,7 @@ struct Stream {
   }
 
   template <int THREADS>
-  METAL_FUNC void announce(int step, uint worker) const {
+  METAL_FUNC void prefetch_record(int step, uint worker) const {
     UNROLL for (int i = 0; i < COUNT; i += LINE * THREADS) {
       if (i + LINE * worker < COUNT) prefetch(first + long(step) * STRIDE + LINE * worker + i);
     }
@@ -99,8 +98,8 @@ METAL_FUNC void advance_streams(int step, int steps, uint worker, Streams&... st
     request_records<THREADS>(step + STAGES - 1, steps, worker, streams...);
   }
   // Too few stages to hide the wait for memory may still hide that for the cache.
-  if (STAGES < ANNOUNCE_BELOW && step + LOOK_AHEAD < steps) {
-    (streams.template announce<THREADS>(step + LOOK_AHEAD, worker), ...);
+  if (STAGES < 3 && step + LOOK_AHEAD < steps) {
+    (streams.template prefetch_record<THREADS>(step + LOOK_AHEAD, worker), ...);
   }
 }
 

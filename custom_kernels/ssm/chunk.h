@@ -19,7 +19,6 @@
 
 #define CHUNK TILE
 #define SEGMENT 4  // chunks from one saved state to the next
-#define SPLIT_WRITES true
 
 #define MAMBA2 0
 #define DELTA 1
@@ -38,25 +37,30 @@ struct Rule {
     WRITERS = KIND == RWKV7 ? 2 : 1,
     PAIRS = READERS * WRITERS,
     FED_BACK = WRITERS - 1,
+    SCALED = KIND != RWKV7,  // tiles' columns may need scaling, by a decay, a strength or a sign
     PADDED_KEY = KEY_TILES * TILE,
 
     // A chunk's packed vectors: readers, then writers, each as KEY_TILES tiles of [channel, token].
     FIRST_WRITER = PER_CHANNEL ? READERS : 1,
     VECTORS_SIZE = (FIRST_WRITER + WRITERS) * KEY_TILES * TILE_SIZE,
 
-    // A chunk's mixers: a tile of [writing token, reading token] for each pair, then these.
+    // A chunk's mixers: a tile of [reading token, writing token] for each pair, then these.
     SINCE_START = PAIRS * TILE_SIZE,  // each token's decay since the chunk began
     UNTIL_END = SINCE_START + CHUNK,  // its decay until the chunk ends, times its strength
     GATES = UNTIL_END + CHUNK,
     STRENGTHS = GATES + CHUNK,
     KEPT = STRENGTHS + CHUNK,  // the whole chunk's decay
-    KEPT_RESIDUE = KEPT + 1,  // what rounding took from it
+    SMALL_CHANGE = KEPT + 1,  // that less one, where it is so near one that rounding matters; else 0
     MIXERS_SIZE = KEPT + 8,
   };
 
   static constexpr int pair(int reader, int writer) { return reader * WRITERS + writer; }
+
+  // Where packed tiles lie. Going backwards, writers do the reading and readers the writing.
   static constexpr int reader_tile(int reader, int tile) { return (reader * KEY_TILES + tile) * TILE_SIZE; }
   static constexpr int writer_tile(int writer, int tile) { return reader_tile(FIRST_WRITER + writer, tile); }
+  static constexpr int tile_of(bool writer, int i, int j) { return writer ? writer_tile(i, j) : reader_tile(i, j); }
+
   static constexpr float sign(int reader) { return KIND == DELTA && reader == PROBE ? -1.0f : 1.0f; }
 
   // How many of a chunk's gates and writes come before token t reads.
@@ -92,6 +96,16 @@ struct Tokens {
   template <typename Pointer>
   METAL_FUNC Pack<WIDTH> read(Pointer data, int t, float outside = 0.0f) const thread {
     return t < count ? read_pack<WIDTH>(data + origin + long(t) * stride, width) : filled<WIDTH>(outside);
+  }
+
+  // A SIMD group asks for `channels` of every token, from its first lane's channel on.
+  template <typename Pointer>
+  METAL_FUNC void prefetch_channels(Pointer data, int channels, int lane) const thread {
+    constexpr int LINE = 128 / sizeof(data[0]);
+    const int t = lane % CHUNK;
+    for (int c = lane / CHUNK * LINE; c < channels && t < count; c += 2 * LINE) {
+      prefetch(data + (origin - lane) + long(t) * stride + c);
+    }
   }
 
   template <typename T>

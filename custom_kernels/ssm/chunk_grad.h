@@ -7,17 +7,24 @@ struct Passage {
   Left<Packed, is_same_v<Packed, float>> vectors[2][BLOCK];
   float kept[BLOCK][HELD_ROWS];
 
-  // The arguments point to the chunk's records, at the block's first channel.
-  template <bool BACKWARDS>
-  METAL_FUNC void prepare(const device Packed* packed, const device float* mixers, const device float* decays, Lane lane) thread {
+  // The arguments point to the chunk's records, at the block's first channel. Without a branch, the loads of
+  // several passages are in flight together.
+  METAL_FUNC void prepare(
+      bool backwards,
+      const device Packed* packed,
+      const device float* mixers,
+      const device float* decays,
+      Lane lane) thread {
     UNROLL for (int b = 0; b < BLOCK; ++b) {
-      UNROLL for (int i = 0; i < (BACKWARDS ? R::READERS : R::WRITERS); ++i) {
-        Tile tile = read_tile<false>(packed + (BACKWARDS ? R::reader_tile(i, b) : R::writer_tile(i, b)), lane);
-        if (BACKWARDS) R::scale_for_reader(tile, i, mixers, lane);
-        else R::scale_for_writer(tile, mixers, lane);
+      UNROLL for (int i = 0; i < R::READERS; ++i) {
+        const int offset = backwards ? R::reader_tile(i, b) : R::writer_tile(i % R::WRITERS, b);
+        Tile tile = read_tile<false>(packed + offset, lane);
+        if (R::SCALED) scale_columns(tile, mixers + (backwards ? R::SINCE_START : R::UNTIL_END), R::sign(i), lane);
         vectors[i][b] = tile;
       }
-      UNROLL for (int r = 0; r < HELD_ROWS; ++r) kept[b][r] = PER_CHANNEL ? decays[b * TILE + lane.row(r)] : mixers[R::KEPT];
+      UNROLL for (int r = 0; r < HELD_ROWS; ++r) {
+        kept[b][r] = PER_CHANNEL ? decays[b * TILE + lane.row(r)] : mixers[R::KEPT];
+      }
     }
   }
 
@@ -31,6 +38,51 @@ struct Passage {
   }
 };
 
+// Which of a segment's chunks is passed i-th on the way to chunk `own`: earlier ones, then later ones from the last.
+METAL_FUNC int passed(int i, int own) {
+  return i < own ? i : SEGMENT - 1 - (i - own);
+}
+
+// A chunk's products over the value channels, for BLOCK tiles of key channels.
+template <typename R, typename Factor, int BLOCK>
+struct Products {
+  Tile from_start[R::READERS][BLOCK];  // the chunk's first state with the reads' cotangents
+  Tile to_end[R::WRITERS][BLOCK];  // its last state's cotangent with the values written
+  Tile through[BLOCK];  // those two states, still to be summed over their columns
+  Tile overlaps[R::PAIRS];  // the reads' cotangents with the values written
+
+  // Adds one tile of value channels, given the segment's records. OWN is a constant so that this has no branch.
+  template <int OWN, typename Passage, typename Pointer>
+  METAL_FUNC void add(
+      thread const Passage* passages, Pointer start, Pointer dend, Pointer values, Pointer dreads, Lane lane) thread {
+    constexpr int VALUES_SIZE = R::WRITERS * TILE_SIZE, DREADS_SIZE = R::READERS * TILE_SIZE;
+    Tile state[BLOCK], dstate[BLOCK];
+    UNROLL for (int b = 0; b < BLOCK; ++b) {
+      state[b] = read_tile<true>(start + b * TILE_SIZE, lane);
+      dstate[b] = read_tile<true>(dend + b * TILE_SIZE, lane);
+    }
+    GPU_UNROLL for (int i = 0; i < SEGMENT - 1; ++i) {
+      if (i < OWN) passages[i].template apply<R::WRITERS>(state, values + passed(i, OWN) * VALUES_SIZE, lane);
+      else passages[i].template apply<R::READERS>(dstate, dreads + passed(i, OWN) * DREADS_SIZE, lane);
+    }
+    UNROLL for (int b = 0; b < BLOCK; ++b) {
+      FOR_HELD(r, c) through[b].value[c][r] += state[b].value[c][r] * dstate[b].value[c][r];
+    }
+    UNROLL for (int r = 0; r < R::READERS; ++r) {
+      const auto right = right_factor<false>(dreads + (OWN * DREADS_SIZE + r * TILE_SIZE), lane);
+      UNROLL for (int b = 0; b < BLOCK; ++b) add_product(from_start[r][b], Factor(state[b]), right);
+    }
+    UNROLL for (int w = 0; w < R::WRITERS; ++w) {
+      const auto right = right_factor<false>(values + (OWN * VALUES_SIZE + w * TILE_SIZE), lane);
+      UNROLL for (int b = 0; b < BLOCK; ++b) add_product(to_end[w][b], Factor(dstate[b]), right);
+      UNROLL for (int r = 0; r < R::READERS; ++r) {
+        const auto left = left_factor<true>(dreads + (OWN * DREADS_SIZE + r * TILE_SIZE), lane);
+        add_product(overlaps[R::pair(r, w)], left, right);
+      }
+    }
+  }
+};
+
 // Deals out tiles of [key channel, token], so that each thread gets all tokens of its channels.
 template <int BLOCK, int WIDTH, int LANES>
 METAL_FUNC void deal(thread Pack<WIDTH>* columns, thread const Tile* tiles, Board<WIDTH, LANES> board, Lane lane) {
@@ -40,6 +92,16 @@ METAL_FUNC void deal(thread Pack<WIDTH>* columns, thread const Tile* tiles, Boar
   }
   board.wait();
   GPU_UNROLL for (int t = 0; t < CHUNK; ++t) columns[t] = board.get(t);
+}
+
+// Lays tiles out row by row, for every thread to read.
+template <int COUNT, int WIDTH, int LANES>
+METAL_FUNC void post(thread const Tile* tiles, Board<WIDTH, LANES> board, Lane lane) {
+  board.wait();
+  UNROLL for (int i = 0; i < COUNT; ++i) {
+    FOR_HELD(r, c) board.memory[i * TILE_SIZE + lane.row(r) * TILE + lane.column(c)] = tiles[i].value[c][r];
+  }
+  board.wait();
 }
 
 // Writes each token's sum over the SIMD group's channels.
@@ -60,7 +122,11 @@ struct ChannelGradient {
   // Adds the gradients due to a read that follows `gates` gates and `writes` writes, and returns its reader's.
   // Its cotangent makes `start` with the chunk's first state, and `overlap` with each value written.
   METAL_FUNC Pack<WIDTH> add_read(
-      Pack<WIDTH> reader, Pack<WIDTH> start, thread const Pack<WIDTH> (&overlap)[WRITERS][CHUNK], int gates, int writes) thread {
+      Pack<WIDTH> reader,
+      Pack<WIDTH> start,
+      thread const Pack<WIDTH> (&overlap)[WRITERS][CHUNK],
+      int gates,
+      int writes) thread {
     Pack<WIDTH> before[CHUNK], found = start;
     GPU_UNROLL for (int t = 0; t < CHUNK; ++t) {
       if (t >= gates) break;

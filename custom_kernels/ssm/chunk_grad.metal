@@ -10,12 +10,14 @@
 
 using R = Rule<KIND, PER_CHANNEL, KEY_TILES>;
 using Channels = Pack<WIDTH>;
-using Factor = Left<Packed, is_same_v<Packed, float>>;
+// A saved state has been rounded once already. A second rounding would show in RWKV7, whose other factors have none.
+using Factor = Left<Packed, is_same_v<Packed, float> || KIND == RWKV7>;
 constexpr int BLOCK = WIDTH * LANES / TILE, BLOCKS = KEY_TILES / BLOCK, SIMDS = THREADS / LANES;
-constexpr int STATE_SIZE = KEY_TILES * TILE_SIZE, VALUES_SIZE = R::WRITERS * TILE_SIZE, DVALUES_SIZE = R::READERS * TILE_SIZE;
+constexpr int STATE_SIZE = KEY_TILES * TILE_SIZE;
+constexpr int VALUES_SIZE = SEGMENT * R::WRITERS * TILE_SIZE, DREADS_SIZE = SEGMENT * R::READERS * TILE_SIZE;
 constexpr int ROWS_SIZE = CHUNK * Board<WIDTH, LANES>::PITCH, OVERLAPS_SIZE = R::PAIRS * TILE_SIZE;
 constexpr int BOARD_SIZE = ROWS_SIZE > OVERLAPS_SIZE ? ROWS_SIZE : OVERLAPS_SIZE;
-constexpr int STAGE_SIZE = SEGMENT * (VALUES_SIZE + DVALUES_SIZE) + 2 * BLOCK * TILE_SIZE;
+constexpr int STAGE_SIZE = VALUES_SIZE + DREADS_SIZE + 2 * BLOCK * TILE_SIZE;
 constexpr int STAGES = stages_for(STAGE_SIZE * sizeof(Packed), SIMDS * BOARD_SIZE * 4 + 128);
 threadgroup float memory[SIMDS * BOARD_SIZE];
 
@@ -26,8 +28,9 @@ const Board<WIDTH, LANES> board{memory + simdgroup_index_in_threadgroup * BOARD_
 const int length = keys_shape[1], key_heads = HK ? HK : keys_shape[2], size = DK ? DK : keys_shape[3];
 const int heads = H ? H : starts_shape[2], row_tiles = starts_shape[3], chunks = starts_shape[1] * SEGMENT;
 const int teams = TEAMS ? TEAMS : threadgroups_per_grid.x * SIMDS / (BLOCKS * SEGMENT), team_size = heads / teams;
-const int task = id.x * SIMDS + simdgroup_index_in_threadgroup;
-const int own = task % SEGMENT, block = id.x * SIMDS / SEGMENT % BLOCKS, team = id.x * SIMDS / SEGMENT / BLOCKS;
+// The broadcast tells the compiler that all lanes take the same branches.
+const int own = simd_broadcast((id.x * SIMDS + simdgroup_index_in_threadgroup) % SEGMENT, 0);
+const int block = id.x * SIMDS / SEGMENT % BLOCKS, team = id.x * SIMDS / SEGMENT / BLOCKS;
 const int chunk = id.y * SEGMENT + own, first_head = team * team_size, key_head = first_head / (heads / key_heads);
 const int first_tile = block * BLOCK, channel = first_tile * TILE + thread_index_in_simdgroup;
 
@@ -35,66 +38,56 @@ const size_t saved = ((size_t(id.z) * starts_shape[1] + id.y) * heads + first_he
 const size_t saved_block = saved * STATE_SIZE + first_tile * TILE_SIZE;
 Stream<Packed, BLOCK * TILE_SIZE, STATE_SIZE, STAGES, 's'> start_stream{starts + saved_block};
 Stream<Packed, BLOCK * TILE_SIZE, STATE_SIZE, STAGES, 'e'> dend_stream{dends + saved_block};
-Stream<Packed, SEGMENT * VALUES_SIZE, SEGMENT * VALUES_SIZE, STAGES, 'v'> value_stream{values + saved * SEGMENT * VALUES_SIZE};
-Stream<Packed, SEGMENT * DVALUES_SIZE, SEGMENT * DVALUES_SIZE, STAGES, 'd'> dread_stream{dreads + saved * SEGMENT * DVALUES_SIZE};
+Stream<Packed, VALUES_SIZE, VALUES_SIZE, STAGES, 'v'> value_stream{values + saved * VALUES_SIZE};
+Stream<Packed, DREADS_SIZE, DREADS_SIZE, STAGES, 'd'> dread_stream{dreads + saved * DREADS_SIZE};
 const int steps = team_size * row_tiles;
 start_streams<THREADS>(steps, worker, start_stream, dend_stream, value_stream, dread_stream);
 
 const Tokens<WIDTH> key_tokens(id.z, chunk, length, key_head, key_heads, channel, size);
 const Tokens<WIDTH> team_tokens(id.z, chunk, length, team, teams, channel, size);
+key_tokens.prefetch_channels(queries, 1, board.lane);
+key_tokens.prefetch_channels(keys, 1, board.lane);
+if (KIND == RWKV7) key_tokens.prefetch_channels(probes, 1, board.lane);
+if (KIND == RWKV7) key_tokens.prefetch_channels(feedback_keys, 1, board.lane);
 Channels dquery[CHUNK] = {}, dkey[CHUNK] = {};
 
 for (int head = first_head, step = 0; step < steps; ++head) {
   const size_t first_record = (size_t(id.z) * heads + head) * chunks + id.y * SEGMENT;
-  const size_t first_shared = PER_CHANNEL ? first_record : (size_t(id.z) * key_heads + key_head) * chunks + id.y * SEGMENT;
-
-  // The segment's other chunks, in the order in which they are passed: earlier ones, then later ones from the last.
-#define OTHER(i) (i < own ? i : SEGMENT - 1 - (i - own))
-  Passage<R, Packed, PER_CHANNEL, BLOCK> passages[SEGMENT - 1];
-  GPU_UNROLL for (int i = 0; i < SEGMENT - 1; ++i) {
-    const auto packed = vectors + (first_shared + OTHER(i)) * R::VECTORS_SIZE + first_tile * TILE_SIZE;
-    const auto mixer = mixers + (first_record + OTHER(i)) * R::MIXERS_SIZE;
-    const auto decays = kept + PER_CHANNEL * ((first_record + OTHER(i)) * R::PADDED_KEY + first_tile * TILE);
-    if (i < own) passages[i].template prepare<false>(packed, mixer, decays, lane);
-    else passages[i].template prepare<true>(packed, mixer, decays, lane);
-  }
-
-  // Products over the value channels: the reads' cotangents with the chunk's first state, the values with its last
-  // state's cotangent, those two states, and the cotangents with the values.
-  Tile from_start[R::READERS][BLOCK] = {}, to_end[R::WRITERS][BLOCK] = {}, through[BLOCK] = {}, overlaps[R::PAIRS] = {};
-  for (const int end = step + row_tiles; step < end; ++step) {
-    advance_streams<THREADS>(step, steps, worker, start_stream, dend_stream, value_stream, dread_stream);
-    const auto value = value_stream.record(step);
-    const auto dread = dread_stream.record(step);
-    Tile state[BLOCK], dstate[BLOCK];
-    UNROLL for (int b = 0; b < BLOCK; ++b) {
-      state[b] = read_tile<true>(start_stream.record(step) + b * TILE_SIZE, lane);
-      dstate[b] = read_tile<true>(dend_stream.record(step) + b * TILE_SIZE, lane);
-    }
-    GPU_UNROLL for (int i = 0; i < SEGMENT - 1; ++i) {
-      if (i < own) passages[i].template apply<R::WRITERS>(state, value + OTHER(i) * VALUES_SIZE, lane);
-      else passages[i].template apply<R::READERS>(dstate, dread + OTHER(i) * DVALUES_SIZE, lane);
-    }
-    UNROLL for (int b = 0; b < BLOCK; ++b) FOR_HELD(r, c) through[b].value[c][r] += state[b].value[c][r] * dstate[b].value[c][r];
-    UNROLL for (int r = 0; r < R::READERS; ++r) {
-      const auto right = right_factor<false>(dread + (own * DVALUES_SIZE + r * TILE_SIZE), lane);
-      UNROLL for (int b = 0; b < BLOCK; ++b) add_product(from_start[r][b], Factor(state[b]), right);
-    }
-    UNROLL for (int w = 0; w < R::WRITERS; ++w) {
-      const auto right = right_factor<false>(value + (own * VALUES_SIZE + w * TILE_SIZE), lane);
-      UNROLL for (int b = 0; b < BLOCK; ++b) add_product(to_end[w][b], Factor(dstate[b]), right);
-      UNROLL for (int r = 0; r < R::READERS; ++r) {
-        const Factor left(read_tile<true>(dread + (own * DVALUES_SIZE + r * TILE_SIZE), lane));
-        add_product(overlaps[R::pair(r, w)], left, right);
-      }
-    }
-  }
+  const size_t packed_head = PER_CHANNEL ? size_t(id.z) * heads + head : size_t(id.z) * key_heads + key_head;
+  const size_t first_shared = packed_head * chunks + id.y * SEGMENT;
 
   const auto mixer = mixers + (first_record + own) * R::MIXERS_SIZE;
+  const Tokens<WIDTH> head_tokens(id.z, chunk, length, head, heads, channel, size);
+  // The next head's scales, and this one's gates, arrive during the products.
+  if (step + row_tiles < steps) prefetch(mixer + chunks * R::MIXERS_SIZE + R::SINCE_START + board.lane % 3 * 32);
+  if (PER_CHANNEL) head_tokens.prefetch_channels(gates, 1, board.lane);
+
+  Passage<R, Packed, PER_CHANNEL, BLOCK> passages[SEGMENT - 1];
+  GPU_UNROLL for (int i = 0; i < SEGMENT - 1; ++i) {
+    const size_t record = first_record + passed(i, own), shared = first_shared + passed(i, own);
+    passages[i].prepare(
+        i >= own,
+        vectors + shared * R::VECTORS_SIZE + first_tile * TILE_SIZE,
+        mixers + record * R::MIXERS_SIZE,
+        kept + PER_CHANNEL * (record * R::PADDED_KEY + first_tile * TILE),
+        lane);
+  }
+
+  Products<R, Factor, BLOCK> products = {};
+  for (const int end = step + row_tiles; step < end; ++step) {
+    advance_streams<THREADS>(step, steps, worker, start_stream, dend_stream, value_stream, dread_stream);
+    const auto start = start_stream.record(step), dend = dend_stream.record(step);
+    const auto value = value_stream.record(step), dread = dread_stream.record(step);
+    if (own == 0) products.template add<0>(passages, start, dend, value, dread, lane);
+    else if (own == 1) products.template add<1>(passages, start, dend, value, dread, lane);
+    else if (own == 2) products.template add<2>(passages, start, dend, value, dread, lane);
+    else products.template add<3>(passages, start, dend, value, dread, lane);
+  }
+
+  // From here on a thread has its own channels.
   float head_gate[CHUNK], strength[CHUNK];
   read_aligned<CHUNK>(head_gate, mixer + R::GATES);
   read_aligned<CHUNK>(strength, mixer + R::STRENGTHS);
-  const Tokens<WIDTH> head_tokens(id.z, chunk, length, head, heads, channel, size);
   ChannelGradient<WIDTH, R::WRITERS> gradient = {};
   Channels reader[R::READERS][CHUNK];
   GPU_UNROLL for (int t = 0; t < CHUNK; ++t) {
@@ -107,24 +100,22 @@ for (int head = first_head, step = 0; step < steps; ++head) {
 
   // The next chunk reads the last state whole.
   Channels overlap[R::WRITERS][CHUNK], start[R::READERS][CHUNK], passing = {};
-  deal<BLOCK>(start[0], through, board, lane);
+  deal<BLOCK>(start[0], products.through, board, lane);
   GPU_UNROLL for (int t = 0; t < CHUNK; ++t) passing = passing + start[0][t];
-  UNROLL for (int w = 0; w < R::WRITERS; ++w) deal<BLOCK>(overlap[w], to_end[w], board, lane);
+  UNROLL for (int w = 0; w < R::WRITERS; ++w) deal<BLOCK>(overlap[w], products.to_end[w], board, lane);
   gradient.add_read(filled<WIDTH>(1.0f), passing, overlap, CHUNK, CHUNK);
 
-  UNROLL for (int r = 0; r < R::READERS; ++r) deal<BLOCK>(start[r], from_start[r], board, lane);
-  board.wait();
-  UNROLL for (int pair = 0; pair < R::PAIRS; ++pair) {
-    FOR_HELD(r, c) board.memory[pair * TILE_SIZE + lane.row(r) * CHUNK + lane.column(c)] = overlaps[pair].value[c][r];
-  }
-  board.wait();
+  UNROLL for (int r = 0; r < R::READERS; ++r) deal<BLOCK>(start[r], products.from_start[r], board, lane);
+  post<R::PAIRS>(products.overlaps, board, lane);
   GPU_UNROLL for (int t = 0; t < CHUNK; ++t) {
     UNROLL for (int r = 0; r < R::READERS; ++r) {
       UNROLL for (int w = 0; w < R::WRITERS; ++w) {
-        GPU_UNROLL for (int s = 0; s <= t; ++s) overlap[w][s] = filled<WIDTH>(board.memory[R::pair(r, w) * TILE_SIZE + t * CHUNK + s]);
+        const auto row = board.memory + R::pair(r, w) * TILE_SIZE + t * CHUNK;
+        GPU_UNROLL for (int s = 0; s <= t; ++s) overlap[w][s] = filled<WIDTH>(row[s]);
       }
       if (KIND == DELTA && r == PROBE) reader[r][t] = R::sign(r) * key_tokens.read(keys, t);
-      const Channels dreader = gradient.add_read(reader[r][t], start[r][t], overlap, R::gates_before(r, t), R::writes_before(r, t));
+      const Channels dreader =
+          gradient.add_read(reader[r][t], start[r][t], overlap, R::gates_before(r, t), R::writes_before(r, t));
       if (r == QUERY) dquery[t] = dquery[t] + dreader;
       else if (KIND == DELTA) dkey[t] = dkey[t] + R::sign(r) * dreader;
       else team_tokens.write(dprobes, t, dreader);

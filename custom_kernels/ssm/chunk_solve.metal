@@ -15,6 +15,9 @@ for (int task = thread_index_in_threadgroup; task < HEADS_PER_GROUP * CHUNK; tas
   const size_t origin = (size_t(id.z) * length + id.y * CHUNK) * heads + head;
   const size_t scored = (size_t(id.z) * scored_heads + head / (heads / scored_heads)) * chunks + id.y;
   const auto mixer = mixers + ((size_t(id.z) * heads + head) * chunks + id.y) * R::MIXERS_SIZE;
+  UNROLL for (int pair = 0; pair < R::PAIRS; ++pair) {
+    prefetch(scores + (scored * R::PAIRS + pair) * TILE_SIZE + s * CHUNK);
+  }
 
   float strength[CHUNK], decay[CHUNK];  // from token s to each later one
   float own_gate = 1.0f, own_strength = 0.0f, since_start = 1.0f, until_now = 1.0f, kept = 1.0f, exponent = 0.0f;
@@ -42,14 +45,14 @@ for (int task = thread_index_in_threadgroup; task < HEADS_PER_GROUP * CHUNK; tas
   if (s == 0) {
     // The same rounding at every chunk would add up in a state that decays slowly.
     if (KIND == MAMBA2) kept = precise::exp(exponent);
-    const float lost = exponent * (1.0f + exponent / 2 * (1.0f + exponent / 3 * (1.0f + exponent / 4)));
+    const float change = exponent * (1.0f + exponent / 2 * (1.0f + exponent / 3 * (1.0f + exponent / 4)));
     mixer[R::KEPT] = kept;
-    mixer[R::KEPT_RESIDUE] = KIND == MAMBA2 && abs(exponent) < 1.0f / 32 ? lost - (kept - 1.0f) : 0.0f;
+    mixer[R::SMALL_CHANGE] = abs(exponent) < 1.0f / 32 ? change : 0.0f;
   }
 
   UNROLL for (int pair = 0; pair < R::PAIRS; ++pair) {
     const auto score = scores + (scored * R::PAIRS + pair) * TILE_SIZE;
-    Pack<1> mix[CHUNK];
+    float mix[CHUNK];
     if (KIND != MAMBA2 && pair == R::pair(PROBE, R::FED_BACK)) {
       float fed[CHUNK];
       GPU_UNROLL for (int t = 0; t < CHUNK; ++t) {
@@ -58,15 +61,15 @@ for (int task = thread_index_in_threadgroup; task < HEADS_PER_GROUP * CHUNK; tas
         GPU_UNROLL for (int i = 0; i < t; ++i) sum += row[i] * fed[i];
         const float feedback = t > s ? R::sign(PROBE) * sum : t == s ? 1.0f : 0.0f;
         fed[t] = strength[t] * feedback;
-        mix[t].part[0] = decay[t] * feedback;
+        mix[t] = decay[t] * feedback;
       }
     } else {
       GPU_UNROLL for (int t = 0; t < CHUNK; ++t) {
         const bool seen = s < R::writes_before(pair / R::WRITERS, t);
-        mix[t].part[0] = seen ? score[t * CHUNK + s] * decay[t] * own_strength : 0.0f;
-        if (KIND == MAMBA2 && t == s) mix[t].part[0] += float(skips[head]);
+        mix[t] = seen ? score[t * CHUNK + s] * decay[t] * own_strength : 0.0f;
+        if (KIND == MAMBA2 && t == s) mix[t] += float(skips[head]);
       }
     }
-    write_tile_rows(mixer + pair * TILE_SIZE, s, mix);
+    GPU_UNROLL for (int t = 0; t < CHUNK; ++t) mixer[pair * TILE_SIZE + tile_offset(t, s)] = mix[t];
   }
 }

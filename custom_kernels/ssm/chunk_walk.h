@@ -5,18 +5,29 @@
 // so with GUARDED each column is found from its own and earlier ones alone.
 template <bool EXACT, bool GUARDED, typename Pointer>
 METAL_FUNC void mix_forwards(thread Tile& sum, thread const Tile& tile, Pointer mixer, Lane lane) {
-  if (!GUARDED) return add_product(sum, Left<float, EXACT>(tile), right_factor<false>(mixer, lane));
+  if (!GUARDED) return add_product(sum, Left<float, EXACT>(tile), right_factor<true>(mixer, lane));
   _Pragma("unroll 1") for (int t = 0; t < CHUNK; ++t) {
     Tile earlier, product = {};
     FOR_HELD(r, c) earlier.value[c][r] = lane.column(c) <= t ? tile.value[c][r] : 0.0f;
-    add_product(product, Left<float, EXACT>(earlier), right_factor<false>(mixer, lane));
+    add_product(product, Left<float, EXACT>(earlier), right_factor<true>(mixer, lane));
     FOR_HELD(r, c) sum.value[c][r] += lane.column(c) == t ? product.value[c][r] : 0.0f;
   }
 }
 
 template <bool EXACT, typename Pointer>
 METAL_FUNC void mix_backwards(thread Tile& sum, thread const Tile& tile, Pointer mixer, Lane lane) {
-  add_product(sum, Left<float, EXACT>(tile), right_factor<true>(mixer, lane));
+  add_product(sum, Left<float, EXACT>(tile), right_factor<false>(mixer, lane));
+}
+
+// Multiplies a tile of the state by a head's decay over the chunk.
+template <typename R, bool CAREFULLY, typename Mixers>
+METAL_FUNC void decay_by_head(thread Tile& state, Mixers mixers) {
+  const float change = CAREFULLY ? mixers[R::SMALL_CHANGE] : 0.0f;
+  const float base = change == 0.0f ? mixers[R::KEPT] : 1.0f;
+  FOR_HELD(r, c) {
+    const float before = state.value[c][r];
+    state.value[c][r] = CAREFULLY ? base * before + change * before : base * before;
+  }
 }
 
 // What a chunk gives: its output, and what it writes into the state with each packed vector.
@@ -66,7 +77,8 @@ struct ValueCursor {
   Lane lane;
 
   ValueCursor(uint batch, int chunk, int length, int head, int heads, int first_row, int width, Lane own) thread
-      : offset(((long(batch) * length + chunk * CHUNK + own.column(0)) * heads + head) * width + first_row + own.paired_row(0)),
+      : offset(((long(batch) * length + chunk * CHUNK + own.column(0)) * heads + head) * width +
+               first_row + own.paired_row(0)),
         stride(heads * width),
         rows(width - first_row),
         tokens(length - chunk * CHUNK),
@@ -91,18 +103,19 @@ struct ValueCursor {
     return data + offset + (long(ahead * CHUNK + Lane(0).column(c)) * stride + r);
   }
 
-  // The elements keep their type, since converting them would wait for them to arrive.
   template <typename T, typename Pointer>
-  METAL_FUNC void read(thread T (&held)[HELD_COLUMNS][HELD_ROWS], Pointer data, int ahead) const thread {
-    if (whole(ahead)) {
-      FOR_HELD(r, c) held[c][r] = *place(data, ahead, r, c);
+  METAL_FUNC void read(thread Run<T, HELD_ROWS>* columns, Pointer data, int ahead) const thread {
+    if (whole(ahead) && even && Run<T, HELD_ROWS>::can_start_at(data)) {
+      GPU_UNROLL for (int c = 0; c < HELD_COLUMNS; ++c) columns[c].load(place(data, ahead, 0, c));
     } else {
-      FOR_HELD(r, c) held[c][r] = holds(ahead, r, c) ? *place(data, ahead, r, c) : T(0.0f);
+      Tile tile;
+      FOR_HELD(r, c) tile.value[c][r] = holds(ahead, r, c) ? float(*place(data, ahead, r, c)) : 0.0f;
+      GPU_UNROLL for (int c = 0; c < HELD_COLUMNS; ++c) columns[c].set(tile.value[c]);
     }
   }
 
   template <typename Pointer>
-  METAL_FUNC void announce(Pointer data, int ahead) const thread {
+  METAL_FUNC void prefetch_tokens(Pointer data, int ahead) const thread {
     // A lane's column gives two bits of a token's number, and its row the other two.
     const int token = lane.row(0) % 2 + lane.row(0) / 4 * 8;
     if (whole(ahead)) prefetch(place(data, ahead, 0, 0) + long(token) * stride);

@@ -4,32 +4,36 @@
 //
 // With REVERSE it carries the state's cotangent from the last chunk to the first: `values` are the outputs'
 // cotangents, and `outputs` the values' gradient. With SAVE it also writes for chunk_grad, by [batch, segment, head,
-// tile of rows], the state on entering each segment and what each chunk writes. Then only REVERSE has outputs.
+// tile of rows], the state on entering each segment and what each chunk writes. Then only REVERSE has results.
 // Groups: (block of rows, head, batch).
 
 using R = Rule<KIND, PER_CHANNEL, KEY_TILES>;
 constexpr bool EXACT = is_same_v<Packed, float>;
 constexpr int READS = REVERSE ? R::WRITERS : R::READERS, WRITES = REVERSE ? R::READERS : R::WRITERS;
 constexpr int DECAYS = PER_CHANNEL ? R::PADDED_KEY : 0, DIRECTION = REVERSE ? -1 : 1;
-constexpr int STAGES = stages_for(R::VECTORS_SIZE * sizeof(Packed) + (R::MIXERS_SIZE + DECAYS) * 4, 384);
+constexpr int VECTORS = R::VECTORS_SIZE;
+constexpr int STAGES = stages_for(VECTORS * sizeof(Packed) + (R::MIXERS_SIZE + DECAYS) * 4, 384);
 
 const uint3 id = threadgroup_position_in_grid;
 const uint worker = thread_index_in_threadgroup;
 const Lane lane(thread_index_in_simdgroup);
 const int length = values_shape[1], heads = H ? H : values_shape[2], width = DV ? DV : values_shape[3];
-const int size = DK ? DK : initial_shape[KEYS_FIRST ? 2 : 3], packed_heads = vectors_shape[1], chunks = vectors_shape[2];
+const int size = DK ? DK : initial_shape[KEYS_FIRST ? 2 : 3];
+const int packed_heads = vectors_shape[1], chunks = vectors_shape[2];
 const int row_tile = id.x * (THREADS / LANES) + simdgroup_index_in_threadgroup, row_tiles = (width + TILE - 1) / TILE;
 const int head = id.y, first_row = row_tile * TILE, first_chunk = REVERSE ? chunks - 1 : 0;
 
 const size_t record = (size_t(id.z) * heads + head) * chunks + first_chunk;
 const size_t shared = (size_t(id.z) * packed_heads + head / (heads / packed_heads)) * chunks + first_chunk;
-Stream<Packed, R::VECTORS_SIZE, DIRECTION * R::VECTORS_SIZE, STAGES, 'v'> vector_stream{vectors + shared * R::VECTORS_SIZE};
+Stream<Packed, VECTORS, DIRECTION * VECTORS, STAGES, 'v'> vector_stream{vectors + shared * VECTORS};
 Stream<float, R::MIXERS_SIZE, DIRECTION * R::MIXERS_SIZE, STAGES, 'm'> mixer_stream{mixers + record * R::MIXERS_SIZE};
 Stream<float, DECAYS, DIRECTION * DECAYS, STAGES, 'k'> kept_stream{kept + record * DECAYS};
 start_streams<THREADS>(chunks, worker, vector_stream, mixer_stream, kept_stream);
 
+// One SIMD group prefetches for all whose rows share a cache line.
+const bool starts_line = first_row * sizeof(Value) % 128 == 0;
 ValueCursor cursor(id.z, first_chunk, length, head, heads, first_row, width, lane);
-Value next_values[HELD_COLUMNS][HELD_ROWS];
+Run<Value, HELD_ROWS> next_values[HELD_COLUMNS];
 cursor.read(next_values, values, 0);
 
 const size_t own_state = (size_t(id.z) * heads + head) * width * size;
@@ -50,9 +54,9 @@ for (int step = 0; step < chunks; ++step, cursor.move(DIRECTION)) {
   const auto mixer = mixer_stream.record(step);
 
   Tile input;
-  FOR_HELD(r, c) input.value[c][r] = float(next_values[c][r]);
+  FOR_HELD(r, c) input.value[c][r] = next_values[c].at(r);
   if (step + 1 < chunks) cursor.read(next_values, values, DIRECTION);
-  if (step + LOOK_AHEAD < chunks) cursor.announce(values, DIRECTION * LOOK_AHEAD);
+  if (starts_line && step + LOOK_AHEAD < chunks) cursor.prefetch_tokens(values, DIRECTION * LOOK_AHEAD);
 
   const bool saving = SAVE && row_tile < row_tiles;
   const size_t saved = ((size_t(id.z) * (chunks / SEGMENT) + chunk / SEGMENT) * heads + head) * row_tiles + row_tile;
@@ -66,8 +70,10 @@ for (int step = 0; step < chunks; ++step, cursor.move(DIRECTION)) {
   GPU_UNROLL for (int j = 0; j < KEY_TILES; ++j) {
     const Left<Packed, EXACT> rows(state[j]);
     UNROLL for (int i = 0; i < READS; ++i) {
-      add_product(read[i], rows, right_factor<false>(vector + (REVERSE ? R::writer_tile(i, j) : R::reader_tile(i, j)), lane));
+      add_product(read[i], rows, right_factor<false>(vector + R::tile_of(REVERSE, i, j), lane));
     }
+    if (PER_CHANNEL) scale_columns(state[j], kept_stream.record(step) + j * TILE, 1.0f, lane);
+    else decay_by_head<R, KIND == MAMBA2 && EXACT>(state[j], mixer);
   }
   UNROLL for (int i = 0; i < READS; ++i) {
     if (REVERSE) R::scale_for_writer(read[i], mixer, lane);
@@ -78,24 +84,17 @@ for (int step = 0; step < chunks; ++step, cursor.move(DIRECTION)) {
   if (REVERSE) mixed = mixed_backwards<R, KIND, EXACT>(input, read, mixer, lane);
   else mixed = mixed_forwards<R, KIND, EXACT, false>(input, read, mixer, lane);
 
-  Left<Packed, EXACT || SPLIT_WRITES> writes[WRITES];
   UNROLL for (int i = 0; i < WRITES; ++i) {
     Tile written = mixed.written[i];
-    if (saving) {
-      write_tile(saved_writes + ((saved * SEGMENT + chunk % SEGMENT) * WRITES + i) * TILE_SIZE, written, lane);
-    }
+    const size_t saved_tile = (saved * SEGMENT + chunk % SEGMENT) * WRITES + i;
+    if (saving) write_tile(saved_writes + saved_tile * TILE_SIZE, written, lane);
     if (REVERSE) R::scale_for_reader(written, i, mixer, lane);
     else R::scale_for_writer(written, mixer, lane);
-    writes[i] = written;
-  }
-  GPU_UNROLL for (int j = 0; j < KEY_TILES; ++j) {
-    Tile added = {};
-    if (KIND == MAMBA2 && EXACT) FOR_HELD(r, c) added.value[c][r] = state[j].value[c][r] * mixer[R::KEPT_RESIDUE];
-    UNROLL for (int i = 0; i < WRITES; ++i) {
-      add_product(added, writes[i], right_factor<true>(vector + (REVERSE ? R::reader_tile(i, j) : R::writer_tile(i, j)), lane));
+    // MAMBA2 has few other roundings, so this one would show.
+    const Left<Packed, EXACT || KIND == MAMBA2> columns(written);
+    GPU_UNROLL for (int j = 0; j < KEY_TILES; ++j) {
+      add_product(state[j], columns, right_factor<true>(vector + R::tile_of(!REVERSE, i, j), lane));
     }
-    if (PER_CHANNEL) scale_columns(state[j], kept_stream.record(step) + j * TILE, 1.0f, lane);
-    FOR_HELD(r, c) state[j].value[c][r] = (PER_CHANNEL ? 1.0f : mixer[R::KEPT]) * state[j].value[c][r] + added.value[c][r];
   }
 
   if (!REVERSE && SAVE) continue;
@@ -103,9 +102,11 @@ for (int step = 0; step < chunks; ++step, cursor.move(DIRECTION)) {
   cursor.write(outputs, mixed.output);
 }
 
+if (SAVE && !REVERSE) return;
 GPU_UNROLL for (int j = 0; j < KEY_TILES; ++j) {
   FOR_HELD(r, c) {
     const int row = first_row + lane.paired_row(r), column = j * TILE + lane.column(c);
-    if (row < width && column < size) last[own_state + (row * row_stride + column * column_stride)] = state[j].value[c][r];
+    const bool inside = row < width && column < size;
+    if (inside) last[own_state + (row * row_stride + column * column_stride)] = state[j].value[c][r];
   }
 }

@@ -7,7 +7,8 @@ constexpr int ACROSS = WIDTH * LANES, PARTS = KEY_TILES * 16 / ACROSS;
 const uint3 id = threadgroup_position_in_grid;
 const int length = values_shape[1], heads = values_shape[2], width = values_shape[3];
 const int key_heads = keys_shape[2], size = DK ? DK : keys_shape[3];
-const int first_row = (id.x * (THREADS / LANES) + simdgroup_index_in_threadgroup) * ROWS, first = thread_index_in_simdgroup;
+const int first_row = (id.x * (THREADS / LANES) + simdgroup_index_in_threadgroup) * ROWS;
+const int first = thread_index_in_simdgroup;
 if (first_row >= width) return;
 const size_t own_state = ((size_t(id.z) * heads + id.y) * width + first_row) * size + first;
 
@@ -26,7 +27,8 @@ for (int t = 0; t < length; ++t) {
   UNROLL for (int part = 0; part < PARTS; ++part) {
     const int channel = first + part * ACROSS, count = size - channel;
     const size_t at = key_head * size + channel;
-    gate[part] = PER_CHANNEL ? read_pack<WIDTH>(gates + head * size + channel, count) : filled<WIDTH>(float(gates[head]));
+    gate[part] = PER_CHANNEL ? read_pack<WIDTH>(gates + head * size + channel, count)
+                             : filled<WIDTH>(float(gates[head]));
     query[part] = read_pack<WIDTH>(queries + at, count);
     key[part] = read_pack<WIDTH>(keys + at, count);
     probe[part] = RWKV7 ? read_pack<WIDTH>(probes + at, count) : key[part] * gate[part];

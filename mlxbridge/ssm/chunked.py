@@ -50,7 +50,8 @@ _TOKEN_ROWS = 4
 _UNUSED = ((8,), mx.float32)
 _ENOUGH_TEAMS = 1024
 _SMALLEST_TEAM = 4
-WALK_THREADS = 128
+# With fewer SIMD groups than this, smaller threadgroups spread a walk over more of the GPU.
+_FULL_WALK = 1024
 
 
 class Kind(IntEnum):
@@ -247,12 +248,14 @@ class Recurrence:
             lead = self.batch, records[0].shape[2] // _SEGMENT, self.heads, self.row_tiles
             writes = _SEGMENT * (self.readers if reverse else self.writers)
             saved = [((*lead, tiles * _TILE_SIZE), self.packed_dtype) for tiles in (self.key_tiles, writes)]
-        tiles_per_group = 1 if self.target == "cpu" else min(WALK_THREADS // SIMD_WIDTH, self.row_tiles)
+        on_gpu = 4 if self.batch * self.heads * self.row_tiles >= _FULL_WALK else 2
+        tiles_per_group = 1 if self.target == "cpu" else min(on_gpu, self.row_tiles)
+        last = _UNUSED if output is _UNUSED else (initial.shape, mx.float32)
         return tuple(
             _WALK(
                 self.target,
                 [*records, values, initial],
-                [output, (initial.shape, mx.float32), *saved],
+                [output, last, *saved],
                 groups=(ceil_div(self.row_tiles, tiles_per_group), self.heads, self.batch),
                 threads=tiles_per_group * SIMD_WIDTH,
                 template={

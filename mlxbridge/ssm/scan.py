@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.common.matmul import exact_matmul
 from mlxbridge.common.sums import long_sum
-from mlxbridge.msl import Target
+from mlxbridge.msl import Target, choose_target, current_backend
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ssm.arguments import (
     masked,
@@ -20,10 +22,12 @@ from mlxbridge.ssm.arguments import (
     step_mask,
 )
 from mlxbridge.ssm.chunked import Kind, Recurrence
-from mlxbridge.ssm.linear import scan_in_pairs
+from mlxbridge.ssm.linear import linear_scan, scan_in_pairs
 from mlxbridge.ssm.step import STEP
 
 _CHUNK = 64
+_SPAN = 1024
+_FEW_ROWS = 2048
 
 
 def ssm_scan(
@@ -96,10 +100,37 @@ def run_scan(
         return (d[:, None] * x).astype(dtype), state
     if b.ndim < x.ndim:
         b, c = b[..., None, :], c[..., None, :]
-    y, last = SCAN(
-        *one_batch_axis(x.shape[:-3], x, b, c, dt, state), a, d, keys_first=keys_first, dtype=dtype
-    )
+    operands = *one_batch_axis(x.shape[:-3], x, b, c, dt, state), a, d
+    scan = _in_spans if _is_long_and_narrow(*operands[0].shape) else SCAN
+    y, last = scan(*operands, keys_first=keys_first, dtype=dtype)
     return y.reshape(x.shape), last.reshape(state.shape)
+
+
+def _is_long_and_narrow(batch: int, length: int, heads: int, width: int) -> bool:
+    """Whether a few rows of state would walk through time while most of a GPU waits."""
+    if length < 8 * _SPAN or batch * heads * width > _FEW_ROWS:
+        return False
+    return current_backend() != "portable" and choose_target() != "cpu"
+
+
+def _in_spans(*operands: mx.array, keys_first: bool, dtype: mx.Dtype) -> Arrays:
+    """Scan spans of time side by side: first to find what each adds to the state, then from their starts."""
+    *sequences, state, a, d = operands
+    batch, length, heads = sequences[3].shape
+    spans = ceil_div(length, _SPAN)
+
+    def side_by_side(v: mx.array) -> mx.array:
+        padded = mx.pad(v, [(0, 0), (0, -length % _SPAN), *[(0, 0)] * (v.ndim - 2)])
+        return padded.reshape(batch * spans, _SPAN, *v.shape[2:])
+
+    x, b, c, dt = map(side_by_side, sequences)
+    scan = partial(SCAN, keys_first=keys_first, dtype=dtype)
+    _, added = scan(x, b, c, dt, mx.zeros((batch * spans, *state.shape[1:])), a, d)
+    kept = mx.exp(a * dt.astype(mx.float32).sum(1)).reshape(batch, spans, heads, 1, 1)
+    ends = linear_scan(kept, mx.unflatten(added, 0, (batch, spans)), state, axis=1)
+    starts = mx.concatenate([state[:, None], ends[:, :-1]], axis=1)
+    y, _ = scan(x, b, c, dt, starts.flatten(0, 1), a, d)
+    return y.reshape(batch, -1, *y.shape[2:])[:, :length], ends[:, -1]
 
 
 def _portable(

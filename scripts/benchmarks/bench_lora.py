@@ -1,6 +1,6 @@
 """LoRA steps through mlx-lm's trainer, patched and not, on random weights shaped like Qwen3.5-0.8B.
 
-Unpatched, the defaults need over 100 GB and minutes; on a CPU they are cut down.
+Unpatched, each trained layer needs several GB and seconds. On a CPU the model is cut down.
 """
 
 import argparse
@@ -37,14 +37,14 @@ class Reports(list, TrainingCallback):
         self.append(report)
 
 
-def run(tokens, steps):
+def run(tokens, layers, steps):
     """The losses, the seconds of a step after the first, and the peak in GB. Every step has the same text."""
     config = QWEN if ON_GPU else QWEN | CUT_DOWN
     mx.random.seed(0)
     model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(config))
     model.set_dtype(mx.bfloat16)
     model.freeze()
-    linear_to_lora_layers(model, CONFIG_DEFAULTS["num_layers"], CONFIG_DEFAULTS["lora_parameters"])
+    linear_to_lora_layers(model, layers, CONFIG_DEFAULTS["lora_parameters"])
     mx.eval(model.parameters())
     mx.clear_cache()
     mx.reset_peak_memory()
@@ -59,11 +59,11 @@ def run(tokens, steps):
     return [report["train_loss"] for report in reports], seconds, reports[-1]["peak_memory"]
 
 
-def rows(tokens, steps):
+def rows(tokens, layers, steps):
     with mlxbridge.patch_mlx_lm():
-        losses, seconds, memory = run(tokens, steps + 4)
+        losses, seconds, memory = run(tokens, layers, steps + 4)
     yield "patched", seconds, memory, ", ".join(f"{loss:.4f}" for loss in losses[:steps])
-    peer_losses, peer_seconds, peer_memory = run(tokens, steps)
+    peer_losses, peer_seconds, peer_memory = run(tokens, layers, steps)
     yield "mlx-lm", peer_seconds, peer_memory, ", ".join(f"{loss:.4f}" for loss in peer_losses)
     checked_error(losses[:steps], peer_losses, AGREEMENT)
     yield "ratio; the targets are 20 and 10", peer_seconds / seconds, peer_memory / memory, ""
@@ -73,9 +73,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=2048 if ON_GPU else 64)
     parser.add_argument("--steps", type=int, default=3, help="at least 2, since the first compiles")
+    parser.add_argument("--layers", type=int, default=CONFIG_DEFAULTS["num_layers"], help="how many to train")
     options = parser.parse_args()
-    title = f"A LoRA step on {options.tokens} tokens"
-    print_table(title, ["", "Seconds", "Peak GB", "Losses"], rows(options.tokens, options.steps))
+    title = f"A LoRA step on {options.tokens} tokens, training the last {options.layers} layers"
+    print_table(title, ["", "Seconds", "Peak GB", "Losses"], rows(**vars(options)))
 
 
 if __name__ == "__main__":

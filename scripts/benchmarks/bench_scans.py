@@ -6,6 +6,7 @@ The first four need an NVIDIA GPU, `fla-core`, mamba-ssm's Python files, and Tri
 
 import sys
 from functools import partial
+from itertools import repeat
 
 import mlx.core as mx
 import torch
@@ -115,16 +116,17 @@ def mlx_gpu_rows():
         gated_delta._gated_delta_kernel_packed = gated_delta._make_gated_delta_packed_kernel()
         gated_delta._gated_delta_kernel_vec = gated_delta._make_gated_delta_kernel(vectorized=True)
         rwkv7._wkv7_kernel = rwkv7._make_wkv7_kernel()
-    for name in ("delta", "kda", "rwkv7"):
+    delta_peers = {"mlx-lm's kernel": gated_delta.gated_delta_kernel, "mx.fast": mx.fast.gated_delta_update}
+    rwkv7_peers = {"mlx-lm's kernel": rwkv7.wkv7_kernel}
+    for name, peers in [("delta", delta_peers), ("kda", delta_peers), ("rwkv7", rwkv7_peers)]:
         scan = SCANS[name]
-        for size in scan.sizes:
+        decoding = [(batch, 1, *scan.sizes[0][2:]) for batch in (1, 64)]
+        for size, target in [*zip(scan.sizes, repeat(4)), *zip(decoding, repeat(1))]:
             arrays = our_inputs(scan, scan.inputs(*size))
+            arrays.append(scan.ours(*arrays)[1])
             ours = partial(scan.ours, *arrays)
-            state = mx.zeros_like(ours()[1])
-            kernel = rwkv7.wkv7_kernel if name == "rwkv7" else gated_delta.gated_delta_kernel
-            yield mlx_row(scan, size, "mlx-lm's kernel", ours, partial(kernel, *arrays, state), 4)
-            if name != "rwkv7":
-                yield mlx_row(scan, size, "mx.fast", ours, partial(mx.fast.gated_delta_update, *arrays), 4)
+            for peer_name, peer in peers.items():
+                yield mlx_row(scan, size, peer_name, ours, partial(peer, *arrays), target)
 
 
 def mlx_cpu_rows():

@@ -118,6 +118,14 @@ def test_float16_inputs_may_meet_a_state_beyond_their_range(target):
         assert_close(result, wanted, 1e-3)
 
 
+def test_views_that_start_at_any_element(target):
+    arrays = list(map(narrow, samples.delta_inputs((2,), 20, 2, 4, 7, 16)))
+    views = [mx.pad(x.flatten(), (1, 0))[1:].reshape(x.shape) for x in arrays]
+    expected = reference.gated_delta_scan(*map(wide, arrays))
+    for result, wanted in zip(ssm.gated_delta_scan(*views), expected, strict=True):
+        assert_close(result, wanted, 1e-5)
+
+
 def test_keys_too_long_for_the_kernels():
     arrays = samples.delta_inputs((1,), 9, 1, 1, 513, 2)
     with recording() as ran:

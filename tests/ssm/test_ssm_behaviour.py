@@ -8,7 +8,7 @@ import pytest
 import ssm.samples as samples
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from parity import assert_close, on_path, wide
+from parity import Case, assert_close, on_path, wide
 
 import mlxbridge
 from mlxbridge import ssm
@@ -160,6 +160,14 @@ def test_a_very_slow_decay_gathers_no_rounding(path):
     with on_path(path):
         _, state = ssm.ssm_scan(x, rates, b, b, dt, mx.ones((2, 4, 7, 5)))
         assert_close(state[0, :, 0, 0], np.exp(1e5 * np.float64(rates)), 5e-5 if path == "portable" else 1e-5)
+
+
+@pytest.mark.parametrize("path", ["emulator", "cuda", "metal"])
+def test_a_long_narrow_scan_takes_spans_of_time_side_by_side(path, monkeypatch):
+    monkeypatch.setattr("mlxbridge.ssm.scan._SPAN", 8)
+    inputs = samples.scan_inputs((2,), 67, 4, 5, 2, 7)
+    with on_path(path):
+        Case("spans", ssm.ssm_scan, reference.ssm_scan, inputs, ["ssm_scan", "linear_scan"]).check(path)
 
 
 def test_limits_that_are_arrays_keep_their_gradient():

@@ -12,6 +12,8 @@ from mlxbridge.reference import ssm as reference
 
 BF16, F16 = mx.bfloat16, mx.float16
 GPUS = ["cuda", "metal"]
+# A float32 state is only as exact as the factors that NVIDIA's tensor cores were given.
+IN_BFLOAT16_PRODUCTS = {"dtype": BF16, "tolerance": 1e-2, "paths": GPUS}
 UNEMULATED = [path for path in PATHS if path != "emulator"]
 
 
@@ -66,11 +68,11 @@ CASES = [
     delta("a gate per channel, masked", (2,), 70, 2, 4, 37, 21, True, mask=True),
     delta("three tokens, two batch axes", (2, 1), 3, 1, 3, 7, 5, dtype=BF16),
     delta("one value", (), 1, 1, 1, 1, 1, True, dtype=F16, paths=UNEMULATED),
-    delta("usual sizes", (1,), 150, 16, 16, 128, 128, dtype=BF16, paths=GPUS),
-    delta("usual sizes, a gate per channel", (1,), 150, 2, 2, 128, 128, True, dtype=BF16, paths=GPUS),
+    delta("usual sizes", (1,), 150, 16, 16, 128, 128, **IN_BFLOAT16_PRODUCTS),
+    delta("usual sizes, a gate per channel", (1,), 150, 2, 2, 128, 128, True, **IN_BFLOAT16_PRODUCTS),
     delta("the largest keys", (1,), 70, 1, 1, 512, 8, True, paths=GPUS),
     rwkv7("three tokens, masked", (2,), 3, 2, 7, 5, mask=True, dtype=BF16),
-    rwkv7("usual sizes", (1,), 200, 2, 64, 64, dtype=BF16, paths=GPUS),
+    rwkv7("usual sizes", (1,), 200, 2, 64, 64, **IN_BFLOAT16_PRODUCTS),
     selective("three chunks, masked", (2,), 70, 37, 5, mask=True),
     selective("usual sizes", (1,), 70, 256, 16, paths=["cpu", *GPUS]),
     selective("one value", (), 1, 1, 1),
