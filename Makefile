@@ -4,16 +4,22 @@ FIND_PYTHON := PYTHON='$(PYTHON)' sh scripts/find_python.sh
 BACKEND ?= cpu
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test lint check-install check-macos bench FORCE
+.PHONY: demo test test-slow test-all lint check-install check-macos bench FORCE
 
 demo: .venv/.installed-lm
 	$(BIN)/python scripts/benchmarks/bench_kernels.py --quick
 	$(BIN)/mlxbridge convert $(MODEL) --seq-len 128 -o smol.mlpackage
 	$(BIN)/mlxbridge verify smol.mlpackage $(MODEL)
 
-test: .venv/.installed-dev .venv/.installed-foreign
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal $(PYTEST_ARGS)
+test: .venv/.installed-dev
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+
+test-slow: .venv/.installed-dev .venv/.installed-foreign
+	$(PYTEST) -m slow $(PYTEST_ARGS)
+
+test-all: test test-slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

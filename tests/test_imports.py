@@ -16,7 +16,7 @@ LAYERS = [
     {"selftest"},
     {"lm", "diagnostics"},
     {"runtime"},
-    {"coreml"},
+    {"coreml", "coreai"},
     {"formats"},
     {"lowering"},
     {"precision", "capture", "streaming"},
@@ -31,7 +31,7 @@ LAYERS = [
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 CONVERSION, FUNCTIONS = (
-    {"runtime", "coreml", "formats", "lowering", "precision", "capture", "graph"},
+    {"runtime", "coreml", "coreai", "formats", "lowering", "precision", "capture", "graph"},
     {"features", "signal", "ssm", "ops", "common", "streaming"},
 )
 

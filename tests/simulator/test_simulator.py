@@ -16,6 +16,7 @@ from mlxbridge.errors import PackageError
 
 
 @pytest.mark.skipif(find_spec("torch") is None, reason="Apple's tests import PyTorch")
+@pytest.mark.slow
 def test_a_sample_of_apples_op_tests_passes():
     script = Path(__file__).parents[2] / "scripts" / "check_simulator.py"
     done = subprocess.run([sys.executable, script, "--sample", "1"], capture_output=True, text=True)
