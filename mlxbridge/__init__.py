@@ -21,11 +21,23 @@ if TYPE_CHECKING:
     from mlxbridge.errors import ConversionError, KernelError, MLXBridgeError
     from mlxbridge.lm.patch import patch_mlx_lm
     from mlxbridge.msl import backend, metal_kernel, patch_metal_kernel
-    from mlxbridge.runtime import Example, Program, compile, convert, convert_functions, load, verify
+    from mlxbridge.runtime import (
+        Classifier,
+        Example,
+        Image,
+        Program,
+        compile,
+        convert,
+        convert_functions,
+        load,
+        verify,
+    )
 
 __all__ = [
+    "Classifier",
     "ConversionError",
     "Example",
+    "Image",
     "KernelError",
     "MLXBridgeError",
     "Program",
@@ -52,7 +64,17 @@ _HOMES = {
     "errors": ("ConversionError", "KernelError", "MLXBridgeError"),
     "lm.patch": ("patch_mlx_lm",),
     "msl": ("backend", "metal_kernel", "patch_metal_kernel"),
-    "runtime": ("Example", "Program", "compile", "convert", "convert_functions", "load", "verify"),
+    "runtime": (
+        "Classifier",
+        "Example",
+        "Image",
+        "Program",
+        "compile",
+        "convert",
+        "convert_functions",
+        "load",
+        "verify",
+    ),
 }
 
 

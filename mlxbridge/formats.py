@@ -18,11 +18,21 @@ Watch = Callable[[Origin, np.ndarray], None]
 
 @dataclass(frozen=True)
 class Feature:
-    """An input or output as a caller sees it."""
+    """An input or output as a caller sees it.
+
+    Attributes:
+        colours: For an image, which is [1, height, width, channels]: "RGB", "BGR", "GRAYSCALE" or
+            "GRAYSCALE_FLOAT16". A `Model` takes and gives colours as RGB, whatever the package has.
+        labels: For a classifier's probabilities.
+        ranges: For an input whose sizes vary, the least and the most along each axis.
+    """
 
     name: str
     shape: tuple[int | None, ...] | None
     dtype: np.dtype
+    colours: str | None = None
+    labels: tuple[str | int, ...] = ()
+    ranges: tuple[tuple[int, int], ...] = ()
 
     @property
     def fixed_shape(self) -> tuple[int, ...] | None:
@@ -47,11 +57,15 @@ class WeightReport:
 
 @dataclass(frozen=True)
 class Entry:
-    """A lowered function, with the names wanted for its features. Those that the format forbids change."""
+    """A lowered function, with the names wanted for its features. Those that the format forbids change.
+
+    With `labels`, its one output holds their probabilities.
+    """
 
     lowered: Lowered
     input_names: Sequence[str]
     output_names: Sequence[str]
+    labels: Sequence[str | int] = ()
 
 
 class Interface(NamedTuple):

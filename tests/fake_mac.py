@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+from PIL import Image
 
 from mlxbridge.coreml.simulator import Simulator
 from mlxbridge.coreml.tools import import_coremltools
@@ -66,9 +67,15 @@ class ModelProxy:
         results = (state or self.model).predict(
             {f.name: self.accepted(f, data[f.name]) for f in self.model.inputs}
         )
-        return {name: _as_core_ml_returns(result) for name, result in results.items()}
+        images = {f.name for f in self.model.outputs if f.colours}
+        return {
+            name: _picture(y) if name in images else _as_core_ml_returns(y) for name, y in results.items()
+        }
 
     def accepted(self, feature, array):
+        if feature.colours:
+            assert array.mode == ("L" if feature.colours == "GRAYSCALE" else "RGB")
+            return array
         assert array.dtype in (np.float32, np.int32) and array.flags.c_contiguous and array.flags.writeable
         return array
 
@@ -94,8 +101,14 @@ class ModelProxy:
         return 10
 
 
+def _picture(pixels):
+    return Image.fromarray(pixels[0].astype(np.uint8)).convert("RGBA")
+
+
 def _as_core_ml_returns(result):
     """Float16 as float32, a scalar as a vector, and rows with padding between them."""
+    if not isinstance(result, np.ndarray):
+        return result
     result = np.atleast_1d(result.astype(np.float32) if result.dtype == np.float16 else result)
     return np.pad(result, [(0, 0)] * (result.ndim - 1) + [(0, 3)])[..., :-3]
 

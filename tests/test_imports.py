@@ -25,9 +25,9 @@ LAYERS = [
     {"ops"},
     {"common"},
     {"op"},
-    {"msl"},
+    {"cache", "msl"},
     {"accuracy", "internals"},
-    {"arrays", "errors", "files", "reference", "scans"},
+    {"arrays", "errors", "files", "pixels", "reference", "scans"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 CONVERSION, FUNCTIONS = (

@@ -10,7 +10,7 @@ import numpy as np
 from mlxbridge.coreml import neural_engine
 from mlxbridge.coreml.origins import origin_of
 from mlxbridge.coreml.reader import MilOp, read_package
-from mlxbridge.coreml.runner import CoreMLModel, SimulatorWarning, open_model, probe
+from mlxbridge.coreml.runner import CoreMLModel, SimulatorWarning, as_arrays, open_model, probe
 from mlxbridge.coreml.simulator import Simulator
 from mlxbridge.coreml.writer.package import PROGRAM_PATH, WEIGHTS_PATH, relabel_package, write_package
 from mlxbridge.formats import (
@@ -85,7 +85,7 @@ class _OpenFunction:
     def predict(self, inputs: Arrays) -> Arrays:
         if isinstance(self._model, Simulator):
             warnings.warn("There is no Core ML here, so programs run in the simulator", SimulatorWarning, 1)
-        return self._model.predict(inputs)
+        return as_arrays(self._model.predict(inputs), self.outputs)
 
     def examine(self, inputs: Arrays, watch: Watch | None) -> tuple[Arrays, str | None]:
         overflows = []
@@ -96,7 +96,7 @@ class _OpenFunction:
             if watch and (origin := origin_of(name)):
                 watch(origin, result)
 
-        return self._model.predict(inputs, observe), next(iter(overflows), None)
+        return as_arrays(self._model.predict(inputs, observe), self.outputs), next(iter(overflows), None)
 
     def workload(self) -> Workload:
         return neural_engine.workload(self._model.function)

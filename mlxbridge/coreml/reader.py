@@ -14,8 +14,19 @@ from mlxbridge.coreml.stored import DTYPES, DTYPES_BY_NAME, Store, Stored, insid
 from mlxbridge.coreml.tools import schema
 from mlxbridge.errors import PackageError
 from mlxbridge.formats import Feature
+from mlxbridge.pixels import pixels_of
 
 Shape = tuple[int | None, ...]  # None is a size chosen at run time
+
+# The keys of a program's metadata that fill fields of Core ML's own.
+METADATA_FIELDS = {
+    "author": "author",
+    "license": "license",
+    "licence": "license",
+    "description": "shortDescription",
+    "short_description": "shortDescription",
+    "version": "versionString",
+}
 
 
 @dataclass(slots=True, eq=False)
@@ -76,7 +87,8 @@ class MilFunction:
     block: Block
     inputs: tuple[Feature, ...]
     outputs: tuple[Feature, ...]
-    not_arrays: tuple[str, ...]  # inputs and outputs that are images, labels or dictionaries
+    not_arrays: tuple[str, ...]  # inputs and outputs that are neither arrays, images nor a classifier's
+    classifier: MilOp | None = None  # not among the block's ops, which end with the probabilities
 
     @property
     def ops(self) -> list[MilOp]:
@@ -88,14 +100,16 @@ class MilFunction:
 
     def require_arrays(self) -> None:
         if self.not_arrays:
-            raise PackageError(f"only arrays can be passed, and these are not: {', '.join(self.not_arrays)}")
+            raise PackageError(
+                f"these are not arrays, images or a classifier's results: {', '.join(self.not_arrays)}"
+            )
 
     def checked(self, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """`arrays` in this function's order, if they fit its inputs."""
         names = [feature.name for feature in self.inputs]
         if set(arrays) != set(names):
             raise ValueError(f"the model takes the inputs {names}, not {list(arrays)}")
-        return {feature.name: _fitted(feature, np.asarray(arrays[feature.name])) for feature in self.inputs}
+        return {feature.name: _fitted(feature, arrays[feature.name]) for feature in self.inputs}
 
 
 def fits(shape: tuple[int, ...], declared: Shape | None) -> bool:
@@ -104,9 +118,16 @@ def fits(shape: tuple[int, ...], declared: Shape | None) -> bool:
     return len(shape) == len(declared) and all(d in (None, s) for s, d in zip(shape, declared, strict=True))
 
 
-def _fitted(feature: Feature, array: np.ndarray) -> np.ndarray:
+def _fitted(feature: Feature, given: Any) -> np.ndarray:
+    if feature.colours not in (None, "GRAYSCALE_FLOAT16"):
+        given = pixels_of(given, f"input {feature.name!r}", 1 if feature.colours == "GRAYSCALE" else 3)
+    array = np.asarray(given)
     if not fits(array.shape, feature.shape):
         raise ValueError(f"input {feature.name!r} must have shape {feature.shape}, not {array.shape}")
+    if not all(
+        least <= size <= most for size, (least, most) in zip(array.shape, feature.ranges, strict=False)
+    ):
+        raise ValueError(f"input {feature.name!r} must have sizes within {feature.ranges}, not {array.shape}")
     if array.dtype.kind not in "biuf":
         raise TypeError(f"input {feature.name!r} must hold real numbers, not {array.dtype}")
     if feature.dtype.kind == "i" and array.dtype != feature.dtype:
@@ -129,6 +150,11 @@ class Package:
         self.function_names = tuple(self._descriptions)
         self.default_function: str = description.defaultFunctionName or self.function_names[0]
         self.metadata: dict[str, str] = dict(description.metadata.userDefined)
+        named = {METADATA_FIELDS.get(key.lower()) for key in self.metadata}
+        for key, field in METADATA_FIELDS.items():
+            if field not in named and (text := getattr(description.metadata, field)):
+                self.metadata[key] = text
+                named.add(field)
 
     @property
     def functions(self) -> dict[str, MilFunction]:
@@ -141,7 +167,7 @@ class Package:
         if name not in self._parsed:
             try:
                 self._parsed[name] = self._parse(name)
-            except (PackageError, ValueError) as error:
+            except (PackageError, ValueError, LookupError, AttributeError) as error:
                 raise PackageError(f"cannot read {self.path}: {error}") from None
         return self._parsed[name]
 
@@ -153,13 +179,30 @@ class Package:
         features = [*description.input, *description.output]
         if {v.name for v in block.inputs if not v.is_state} != {f.name for f in description.input}:
             raise PackageError("its description does not list the inputs of its program")
+        inputs, outputs = (
+            _features(description.input, block.inputs),
+            _features(description.output, block.outputs),
+        )
+        classifier = next((op for op in block.ops if op.type == "classify"), None)
+        known = {feature.name for feature in inputs + outputs}
+        if classifier:
+            labels = tuple(classifier.constant("classes").tolist())
+            outputs = (
+                Feature(classifier.outputs[1].name, (len(labels),), np.dtype("f4"), labels=labels),
+                *outputs,
+            )
+            known.update(value.name for value in classifier.outputs)
+            others = (value for value in block.outputs if value not in classifier.outputs)
+            block.ops.remove(classifier)
+            block.outputs = tuple(dict.fromkeys([classifier.input("probabilities"), *others]))
         return MilFunction(
             name,
             int(message.opset.removeprefix("CoreML")),
             block,
-            _features(description.input, block.inputs),
-            _features(description.output, block.outputs),
-            tuple(f.name for f in features if not f.type.HasField("multiArrayType")),
+            inputs,
+            outputs,
+            tuple(f.name for f in features if f.name not in known),
+            classifier,
         )
 
 
@@ -170,6 +213,8 @@ def _features(descriptions: Iterable[Any], values: Iterable[MilValue]) -> tuple[
     dtypes = {types.FLOAT16: "fp16", types.FLOAT32: "fp32", types.INT32: "int32", types.INT8: "int8"}
     features = []
     for description in descriptions:
+        if description.type.HasField("imageType"):
+            features.append(_image(description, by_name.get(description.name)))
         if not description.type.HasField("multiArrayType"):
             continue
         value, array = by_name.get(description.name), description.type.multiArrayType
@@ -179,8 +224,31 @@ def _features(descriptions: Iterable[Any], values: Iterable[MilValue]) -> tuple[
             or (array.shape and value.shape and not fits(tuple(array.shape), value.shape))
         ):
             raise PackageError(f"its description of {description.name!r} does not match its program")
-        features.append(Feature(value.name, value.shape, DTYPES_BY_NAME[value.dtype].numpy))
+        features.append(
+            Feature(
+                value.name,
+                value.shape,
+                DTYPES_BY_NAME[value.dtype].numpy,
+                ranges=_ranges(array.shapeRange.sizeRanges),
+            )
+        )
     return tuple(features)
+
+
+def _ranges(sizes: Iterable[Any]) -> tuple[tuple[int, int], ...]:
+    return tuple((size.lowerBound, size.upperBound if size.upperBound >= 0 else 2**31 - 1) for size in sizes)
+
+
+def _image(description: Any, value: MilValue | None) -> Feature:
+    image = description.type.imageType
+    if value is None or value.shape is None or len(value.shape) != 4:
+        raise PackageError(f"its description of {description.name!r} does not match its program")
+    _, channels, height, width = value.shape
+    ranges = ()
+    if image.HasField("imageSizeRange"):
+        ranges = (1, 1), *_ranges([image.imageSizeRange.heightRange, image.imageSizeRange.widthRange])  # type: ignore[assignment]
+    colours = image.ColorSpace.Name(image.colorSpace)
+    return Feature(value.name, (1, height, width, channels), np.dtype("f4"), colours, ranges=ranges)
 
 
 class _Parser:
@@ -228,7 +296,13 @@ class _Parser:
 
     def _constant(self, name: str, message: Any) -> MilValue:
         value = self._typed(name, message.type)
-        if value.dtype in DTYPES_BY_NAME:
+        if value.dtype == "list":  # a classifier's labels
+            tensors = [item.immediateValue.tensor for item in message.immediateValue.list.values]
+            labels = np.array(
+                [(tensor.strings.values or tensor.longInts.values)[0] for tensor in tensors], object
+            )
+            value.stored = Stored(DTYPES_BY_NAME["string"], labels.shape, labels)
+        elif value.dtype in DTYPES_BY_NAME:
             shape = tuple(size or 0 for size in value.shape or ())
             value.stored = self._store.read(message, DTYPES_BY_NAME[value.dtype], shape)
         value.is_constant = True

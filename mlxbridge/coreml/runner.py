@@ -7,7 +7,7 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
@@ -21,7 +21,8 @@ from mlxbridge.coreml.reader import MilFunction, Package, read_package
 from mlxbridge.coreml.simulator import Observer, Simulator
 from mlxbridge.coreml.tools import import_coremltools
 from mlxbridge.errors import MLXBridgeError, PackageError
-from mlxbridge.formats import Opening
+from mlxbridge.formats import Feature, Opening
+from mlxbridge.pixels import is_picture, pixels_of
 
 _OPSET_WRITTEN = 8
 _FIRST_MACOS = {5: 12, 6: 13, 7: 14, 8: 15, 9: 26}  # by opset
@@ -127,6 +128,7 @@ class CoreMLModel:
         self._loaded: tuple[Any, Any] | None = None  # the model and its state
         self._lock = threading.Lock()
         self._buffers: dict[str, np.ndarray] = {}
+        self._pictures: dict[str, Any] = {}
         weakref.finalize(self, _retire, self._buffers)
 
     def predict(self, inputs: Mapping[str, Any], observe: Observer | None = None) -> dict[str, np.ndarray]:
@@ -137,7 +139,7 @@ class CoreMLModel:
                 self._load_as_checked()
             expected = self._simulated(arrays, observe) if observe or self._loaded is None else {}
             for feature in self.inputs:
-                self._fill(feature.name, arrays[feature.name], feature.dtype)
+                self._fill(feature, arrays[feature.name])
             if self._loaded is None:
                 return self._first_prediction(arrays, expected)
             try:
@@ -152,7 +154,11 @@ class CoreMLModel:
                 self._loaded = self._load(units)
                 self.compute_units = units
 
-    def _fill(self, name: str, array: np.ndarray, dtype: np.dtype) -> None:
+    def _fill(self, feature: Feature, array: np.ndarray) -> None:
+        name, dtype = feature.name, feature.dtype
+        if feature.colours:  # the bridge copies a picture into a pixel buffer of Core ML's own
+            self._pictures[name] = _picture(array[0], feature.colours)
+            return
         # The bridge reads strides as unsigned, and swaps a float16 array for a short-lived copy.
         if name not in self._buffers or self._buffers[name].shape != array.shape:
             _retire(self._buffers.get(name))
@@ -160,10 +166,10 @@ class CoreMLModel:
         self._buffers[name][...] = array
 
     def _run(self, model: Any, state: Any) -> dict[str, np.ndarray]:
-        results = model.predict(dict(self._buffers), state)
+        results = model.predict({**self._buffers, **self._pictures}, state)
         copies = {}
         for feature in self.outputs:  # rows may come back padded, and a scalar as a vector
-            copy = np.array(results[feature.name], feature.dtype, order="C")
+            copy = np.array(_numbers(results[feature.name], feature), feature.dtype, order="C")
             copies[feature.name] = copy.reshape(()) if feature.shape == () else copy
         return copies
 
@@ -172,7 +178,9 @@ class CoreMLModel:
     ) -> dict[str, np.ndarray]:
         """Nothing, for another tool's package that the simulator cannot run."""
         try:
-            return Simulator(self.package, self.function.name).predict(arrays, observe)
+            return as_arrays(
+                Simulator(self.package, self.function.name).predict(arrays, observe), self.outputs
+            )
         except PackageError as error:
             if isinstance(error.__cause__, IndexError):  # the input's fault, and undefined in Core ML
                 raise
@@ -185,7 +193,8 @@ class CoreMLModel:
         wrong = [name for name in expected if _grossly_differs(results[name], expected[name])]
         noisy = {n for n in wrong if results[n].shape == expected[n].shape and np.isfinite(results[n]).all()}
         for inputs in nudged(list(arrays.values()), _NUDGE) if noisy else ():
-            other = self._simulated(dict(zip(arrays, inputs, strict=True)))
+            pairs = zip(self.inputs, inputs, strict=True)
+            other = self._simulated({f.name: arrays[f.name] if f.colours else x for f, x in pairs})
             wrong = [n for n in wrong if n not in noisy or not _grossly_differs(other[n], expected[n])]
         return wrong
 
@@ -244,6 +253,30 @@ class CoreMLModel:
                 device = devices[type(usage.preferred_compute_device)]
                 placements.append(Placement(name, kind, device, cost.weight if cost else 0.0))
         return placements
+
+
+def as_arrays(results: Mapping[str, Any], outputs: Sequence[Feature]) -> dict[str, np.ndarray]:
+    """With a classifier's dict as a vector, in the order of its labels."""
+    return {
+        feature.name: np.asarray(_numbers(results[feature.name], feature), feature.dtype)
+        for feature in outputs
+    }
+
+
+def _numbers(result: Any, feature: Feature) -> Any:
+    if feature.labels and isinstance(result, dict):
+        return [result[label] for label in feature.labels]
+    if feature.colours == "GRAYSCALE_FLOAT16" and is_picture(result):
+        return np.asarray(result)[None, ..., None]
+    return pixels_of(result, feature.name) if is_picture(result) else result
+
+
+def _picture(pixels: np.ndarray, colours: str) -> Any:
+    """The bridge takes Pillow's modes RGB, L and F, and orders the colours itself."""
+    from PIL import Image
+
+    dense = pixels.astype(np.float32 if colours == "GRAYSCALE_FLOAT16" else np.uint8)
+    return Image.fromarray(dense[..., 0] if dense.shape[-1] == 1 else dense)
 
 
 def _candidates(function: MilFunction, opening: Opening) -> tuple[str, ...]:

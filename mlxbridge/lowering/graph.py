@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -29,11 +29,17 @@ class Lowered:
 
     Integers and booleans are int32, float16 stays as it is, other floats are float32, and complex values have
     a last axis of two. A variable that has an origin may hold its elements in another order.
+
+    Attributes:
+        images: The inputs that are pixels, of [1, channels, height, width].
+        ranges: For each input whose sizes vary, the least, the usual and the most along each axis.
     """
 
     inputs: list[Var]
     outputs: list[Var]
     origins: dict[Var, Origin]
+    images: frozenset[Var] = frozenset()
+    ranges: Mapping[Var, tuple[tuple[int, int, int], ...]] = field(default_factory=dict)
 
 
 def lower(
@@ -44,6 +50,7 @@ def lower(
     origins: Mapping[Value, Origin],
     in_order: Container[Value] = (),
     uncompressed: Container[Value] = (),
+    images: Container[Value] = (),
 ) -> Lowered:
     """Each node runs in float16 unless it is marked `float32`. Raises Unsupported if one cannot run.
 
@@ -51,9 +58,10 @@ def lower(
         origins: For the values that verification may look for.
         in_order: Those of them that it must find with their elements in C order.
         uncompressed: The results of the nodes whose weights must be stored as they are.
+        images: The inputs that are pixels, of [1, height, width, channels].
     """
-    inputs = [_input(value, bounds) for value in graph.inputs]
-    known = {value: _from_feature(x, value) for value, x in zip(graph.inputs, inputs, strict=True)}
+    inputs = {value: _image(value) if value in images else _input(value, bounds) for value in graph.inputs}
+    known = {v: expr.move_axis(x, 1, -1) if v in images else _from_feature(x, v) for v, x in inputs.items()}
     traced: dict[Var, Origin] = {}
     for node in graph.nodes:
         results = lower_node(node, known, bounds, vocabulary, is_layer=node.output not in uncompressed)
@@ -67,7 +75,9 @@ def lower(
             traced.setdefault(y, origins[node.output])
         known.update(zip(node.outputs, results, strict=True))
     outputs = [_to_feature(tensor_for(value, known, _feature_dtype(value)), value) for value in graph.outputs]
-    return Lowered(inputs, outputs, traced)
+    return Lowered(
+        list(inputs.values()), outputs, traced, frozenset(x for v, x in inputs.items() if v in images)
+    )
 
 
 def _feature_dtype(value: Value) -> str:
@@ -91,6 +101,11 @@ def _input(value: Value, bounds: IntegerBounds) -> Var:
     if mx.issubdtype(value.dtype, mx.integer):
         x.bounds = bounds.get(value) or integers.carried(value.dtype)
     return x
+
+
+def _image(value: Value) -> Var:
+    _, height, width, channels = value.shape
+    return Var("input", (1, channels, height, width), "fp32")
 
 
 def _from_feature(x: Var, value: Value) -> Tensor:

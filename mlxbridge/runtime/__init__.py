@@ -8,10 +8,13 @@ from mlxbridge.runtime.program import Program, load
 from mlxbridge.runtime.report import Report
 from mlxbridge.runtime.signature import Example
 from mlxbridge.runtime.verification.api import verify
+from mlxbridge.runtime.wrappers import Classifier, Image
 
 __all__ = [
+    "Classifier",
     "Example",
     "Function",
+    "Image",
     "Program",
     "Report",
     "check_destination",

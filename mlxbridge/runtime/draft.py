@@ -88,6 +88,7 @@ class Draft:
             self.bounds,
             origins={y: Origin(number, exponents.get(y, 0)) for y, number in self.numbers.items()},
             in_order={node.output for node in self.choices.values()},
+            images={x for x, spec in zip(self.graph.inputs, self.call.specs, strict=True) if spec.is_image},
             uncompressed={node.output for node in self.excluded},
         )
         return LoweredPiece(piece, lowered, [n for n in layers.nodes if n.output not in precisions.float16])

@@ -150,9 +150,9 @@ class Plan:
 
 def _fit(specs: Sequence[Spec], features: Sequence[Feature]) -> bool:
     def fits(spec: Spec, feature: Feature) -> bool:
-        if spec.shape is None or spec.dtype is None:
+        if spec.shape is None or spec.dtype is None or None in spec.shape:
             return True
-        numbers = math.prod(spec.shape) * (2 if spec.dtype == mx.complex64 else 1)
+        numbers = math.prod(size or 0 for size in spec.shape) * (2 if spec.dtype == mx.complex64 else 1)
         return numbers == math.prod(size or 0 for size in feature.shape or ())
 
     return len(specs) == len(features) and all(map(fits, specs, features))
@@ -176,7 +176,7 @@ def _from_feature(host: np.ndarray, spec: Spec) -> mx.array:
     if spec.dtype is None or spec.shape is None:
         return mx.array(host)
     if spec.dtype == mx.complex64:
-        host = np.ascontiguousarray(host, np.float32).reshape(-1).view(np.complex64)
+        host = np.ascontiguousarray(host, np.float32).view(np.complex64)[..., 0]
     elif spec.dtype == mx.uint32:
         host = host.astype(np.int32, copy=False).view(np.uint32)
-    return mx.array(host.reshape(spec.shape), spec.dtype)
+    return mx.array(host if None in spec.shape else host.reshape([n or 0 for n in spec.shape]), spec.dtype)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -14,6 +15,7 @@ from mlxbridge.capture.tracing import NotStatic, run_guarded
 from mlxbridge.graph import Graph
 from mlxbridge.runtime import trees
 from mlxbridge.runtime.trees import Spec
+from mlxbridge.runtime.wrappers import Classifier, Label, labelled
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,14 @@ class Example:
 class Signature:
     """Layouts of the parameters, in the function's order, and of the result.
 
-    The first `positional` parameters may be given by position, and all by name.
+    The first `positional` parameters may be given by position, and all by name. With `labels`, the first
+    output holds their probabilities.
     """
 
     parameters: dict[str, Any]
     positional: int
     result: Any = None
+    labels: tuple[Label, ...] = ()
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[mx.array]:
         """The call's arrays, or a TypeError or ValueError that says how it does not fit."""
@@ -58,21 +62,46 @@ class Signature:
             called = ", ".join(["_"] * len(args) + [f"{name}=" for name in kwargs])
             raise TypeError(f"the program takes ({', '.join(self.parameters)}), not ({called})")
         given.update(kwargs)
-        return [
+        arrays = [
             x for name, layout in self.parameters.items() for x in trees.flatten(layout, given[name], name)
         ]
+        self._check_ties(arrays)
+        return arrays
+
+    @cached_property
+    def _extents(self) -> list[tuple[int, Spec, int, str]]:
+        specs = enumerate(trees.specs(self.parameters))
+        return [(i, spec, axis, extent.name) for i, spec in specs for axis, extent in spec.extents]
+
+    def _check_ties(self, arrays: Sequence[mx.array]) -> None:
+        first: dict[str, tuple[int, Spec]] = {}
+        for i, spec, axis, name in self._extents:
+            size, other = first.setdefault(name, (arrays[i].shape[axis], spec))
+            if size != arrays[i].shape[axis]:
+                raise ValueError(
+                    f"{name!r} must be one size, but is {size} in {other.name} and "
+                    f"{arrays[i].shape[axis]} in {spec.name}"
+                )
 
     def unflatten(self, outputs: Sequence[mx.array]) -> Any:
+        if self.labels:
+            return (*labelled(outputs[0], self.labels), *outputs[1:])
         return trees.unflatten(self.result, iter(outputs))
 
     def to_json(self) -> dict[str, Any]:
         parameters = {name: trees.to_json(layout) for name, layout in self.parameters.items()}
-        return {"parameters": parameters, "positional": self.positional, "result": trees.to_json(self.result)}
+        entry = {
+            "parameters": parameters,
+            "positional": self.positional,
+            "result": trees.to_json(self.result),
+        }
+        return entry | ({"labels": list(self.labels)} if self.labels else {})
 
     @classmethod
     def from_json(cls, entry: Any) -> "Signature":
         parameters = {name: trees.from_json(layout) for name, layout in dict(entry["parameters"]).items()}
-        return cls(parameters, int(entry["positional"]), trees.from_json(entry["result"]))
+        labels = tuple(label if type(label) is int else str(label) for label in entry.get("labels", ()))
+        return cls(parameters, int(entry["positional"]), trees.from_json(entry["result"]), labels)
 
 
 class Call:
@@ -84,9 +113,11 @@ class Call:
     def __init__(self, example: Example, like: Signature | None = None) -> None:
         if not callable(example.fn):
             raise TypeError(f"expected a function or a module, not {type(example.fn).__name__}")
+        labels = example.fn.labels if isinstance(example.fn, Classifier) else ()
+        example = replace(example, fn=example.fn.fn) if isinstance(example.fn, Classifier) else example
         self._example, self._like = example, like
         arguments, positional = _named_arguments(example)
-        self.signature = Signature(trees.layout_of(arguments), positional)
+        self.signature = Signature(trees.layout_of(arguments), positional, labels=labels)
         self._order = self._input_order()
         self.inputs = self._ordered(self.signature.flatten(example.args, example.kwargs))
         self.more_inputs = [self._other(i, call, arguments) for i, call in enumerate(example.examples)]
@@ -141,6 +172,13 @@ class Call:
                 "The function changes a list or dict that it was given: return the new arrays instead."
             )
         layout = _renamed(trees.layout_of(result, "output"), self._example.output_names)
+        if (labels := self.signature.labels) and not (
+            isinstance(result, mx.array) and result.size == len(labels)
+        ):
+            found = layout if isinstance(layout, Spec) else f"a {type(result).__name__}"
+            raise ValueError(
+                f"a classifier of {len(labels)} labels must return as many probabilities, not {found}"
+            )
         self.signature = replace(self.signature, result=layout)
         outputs = list(trees.flatten(layout, result, "the result"))
         if self._like is None:

@@ -4,7 +4,7 @@ import copy
 import re
 from collections import namedtuple
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -15,6 +15,8 @@ from anyascii import anyascii
 from mlxbridge.arrays import dtype_name, dtype_named
 from mlxbridge.errors import ConversionError
 from mlxbridge.graph.storage import shape_from
+from mlxbridge.pixels import is_picture, pixels_of
+from mlxbridge.runtime.wrappers import Extent, Flexible, Image
 
 _PLAIN = (type(None), bool, int, float, str)
 _ARRAYS = (mx.array, np.ndarray, np.generic)
@@ -22,29 +24,57 @@ _ARRAYS = (mx.array, np.ndarray, np.generic)
 
 @dataclass(frozen=True)
 class Spec:
-    """An array's name, shape and dtype. Only another tool's package leaves the last two open, as None."""
+    """An array's name, shape and dtype. Only another tool's package leaves the last two open, as None.
+
+    Attributes:
+        shape: A size that varies is None.
+        extents: For an input, each such axis with the sizes that it may have.
+        is_image: It is [1, height, width, channels] of whole numbers from 0 to 255.
+    """
 
     name: str
-    shape: tuple[int, ...] | None
+    shape: tuple[Any, ...] | None
     dtype: mx.Dtype | None
+    extents: tuple[tuple[int, Extent], ...] = ()
+    is_image: bool = False
 
     @property
     def is_empty(self) -> bool:
         return self.shape is not None and 0 in self.shape
 
+    @property
+    def _sizes(self) -> str:
+        extents = dict(self.extents)
+        return ", ".join(str(extents.get(i, "?") if n is None else n) for i, n in enumerate(self.shape or ()))
+
     def __str__(self) -> str:
-        return "array" if self.dtype is None else f"{dtype_name(self.dtype)}{list(self.shape or ())}"
+        kind = "image" if self.is_image else "array" if self.dtype is None else dtype_name(self.dtype)
+        return kind if kind == "array" else f"{kind}[{self._sizes}]"
 
     def accept(self, given: Any) -> mx.array:
         """`given` as the array that this describes. NumPy and Python numbers take on its dtype."""
+        given = given.example if isinstance(given, Flexible) else given
+        given = given.array if isinstance(given, Image) else given
+        if self.is_image:
+            given = mx.array(pixels_of(given, self.name, (self.shape or [None])[-1]))
         if not isinstance(given, (*_ARRAYS, bool, int, float, complex)):
             raise TypeError(f"{self.name} must be an array, {self}, not {type(given).__name__}")
         array = given if isinstance(given, mx.array) else self._from_host(_host(given, self.name))
-        if self.shape not in (None, tuple(array.shape)):
-            raise ValueError(f"{self.name} must have shape {self.shape}, not {tuple(array.shape)}")
+        if not self._fits(tuple(array.shape)):
+            wanted = f"({self._sizes})" if None in (self.shape or ()) else self.shape
+            raise ValueError(f"{self.name} must have shape {wanted}, not {tuple(array.shape)}")
         if self.dtype is not None and array.dtype != self.dtype:
             raise TypeError(f"{self.name} must be {dtype_name(self.dtype)}, not {dtype_name(array.dtype)}")
         return array
+
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None or shape == self.shape:
+            return True
+        if len(shape) != len(self.shape) or any(
+            n not in (None, m) for n, m in zip(self.shape, shape, strict=True)
+        ):
+            return False
+        return all(shape[axis] in extent for axis, extent in self.extents)
 
     def _from_host(self, host: np.ndarray) -> mx.array:
         array = mx.array(host)
@@ -118,6 +148,11 @@ def layout_of(tree: Any, name: str = "") -> Any:
     taken: set[str] = set()
 
     def describe(path: str, leaf: Any) -> Any:
+        leaf = leaf.example if isinstance(leaf, Flexible) else leaf
+        if isinstance(leaf, Image):
+            return Spec(_fresh_identifier(path, taken), tuple(leaf.array.shape), mx.float32, is_image=True)
+        if is_picture(leaf):
+            raise ConversionError(f"{path} is a Pillow image: wrap it in mlxbridge.Image")
         if isinstance(leaf, _ARRAYS):
             array = leaf if isinstance(leaf, mx.array) else mx.array(_host(leaf, path))
             return Spec(_fresh_identifier(path, taken), tuple(array.shape), array.dtype)
@@ -184,7 +219,7 @@ def unflatten(layout: Any, arrays: Iterator[mx.array]) -> Any:
     def fill(_: str, leaf: Any) -> Any:
         if not isinstance(leaf, Spec):
             return leaf
-        return mx.zeros(leaf.shape or (), leaf.dtype) if leaf.is_empty else next(arrays)
+        return mx.zeros([n or 0 for n in leaf.shape or ()], leaf.dtype) if leaf.is_empty else next(arrays)
 
     return map_leaves(fill, layout)
 
@@ -192,7 +227,9 @@ def unflatten(layout: Any, arrays: Iterator[mx.array]) -> Any:
 def to_json(layout: Any) -> Any:
     if isinstance(layout, Spec):
         assert layout.shape is not None and layout.dtype is not None
-        return {"array": layout.name, "shape": list(layout.shape), "dtype": dtype_name(layout.dtype)}
+        entry = {"array": layout.name, "shape": list(layout.shape), "dtype": dtype_name(layout.dtype)}
+        extents = {str(axis): asdict(extent) for axis, extent in layout.extents}
+        return entry | ({"sizes": extents} if extents else {}) | ({"image": True} if layout.is_image else {})
     children = _children(layout)
     if children is None:
         return layout
@@ -210,9 +247,24 @@ def from_json(entry: Any) -> Any:
     if not isinstance(entry, dict):
         return entry
     if "array" in entry:
-        return Spec(str(entry["array"]), shape_from(entry["shape"]), dtype_named(entry["dtype"]))
+        return _spec_from(entry)
     if "dict" in entry:
         return {from_json(key): from_json(child) for key, child in entry["dict"]}
     items = tuple(map(from_json, entry["tuple"]))
     # namedtuple refuses any name that is not a plain identifier.
     return namedtuple(entry["type"], entry["fields"], rename=True)(*items) if "fields" in entry else items
+
+
+def _spec_from(entry: dict[str, Any]) -> Spec:
+    shape_from(
+        [1 if size is None else size for size in entry["shape"]] if type(entry["shape"]) is list else None
+    )
+    extents = tuple(
+        (
+            range(len(entry["shape"]))[int(axis)],
+            Extent(str(e["name"]), int(e["least"]), int(e["most"]), max(int(e["step"]), 1)),
+        )
+        for axis, e in entry.get("sizes", {}).items()
+    )
+    shape, dtype = tuple(entry["shape"]), dtype_named(entry["dtype"])
+    return Spec(str(entry["array"]), shape, dtype, extents, bool(entry.get("image")))

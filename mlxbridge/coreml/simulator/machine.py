@@ -48,18 +48,34 @@ class Simulator:
             for state in self.function.states
         }
 
-    def predict(self, inputs: Mapping[str, Any], observe: Observer | None = None) -> dict[str, Array]:
+    def predict(self, inputs: Mapping[str, Any], observe: Observer | None = None) -> dict[str, Any]:
         """Run on arrays given by name.
 
-        `observe(op, name, value)` sees each result as it is computed, a float16 one held as float32.
+        `observe(op, name, value)` sees each result as it is computed, a float16 one held as float32. Images
+        are Pillow's, or arrays of [1, height, width, channels]. A classifier gives its label and a dict.
         """
         arrays, block = self.function.checked(inputs), self.function.block
+        for image in (feature for feature in self.inputs if feature.colours):
+            arrays[image.name] = np.moveaxis(arrays[image.name], -1, 1)[:, _order(image.colours)]
         with np.errstate(all="ignore"):
             values = {v: _as_declared(arrays[v.name], v) for v in block.inputs if not v.is_state}
-            results = dict(
+            computed = dict(
                 zip((v.name for v in block.outputs), self._run(block, values, observe), strict=True)
             )
-        return {out.name: results[out.name].astype(out.dtype, order="C") for out in self.outputs}
+        results: dict[str, Any] = {}
+        if classifier := self.function.classifier:
+            labels, chances = (
+                self.outputs[0].labels,
+                computed[classifier.input("probabilities").name].reshape(-1),
+            )
+            results[classifier.outputs[0].name] = labels[chances.argmax()]
+            results[classifier.outputs[1].name] = dict(zip(labels, chances.tolist(), strict=True))
+        for feature in (feature for feature in self.outputs if not feature.labels):
+            y = computed[feature.name]
+            y = np.moveaxis(y[:, _order(feature.colours)], 1, -1) if feature.colours else y
+            y = np.rint(y.clip(0, 255)) if feature.colours not in (None, "GRAYSCALE_FLOAT16") else y
+            results[feature.name] = y.astype(feature.dtype, order="C")
+        return results
 
     def _run(self, block: Block, values: Values, observe: Observer | None) -> list[Array]:
         for op in block.ops:
@@ -114,6 +130,11 @@ class Simulator:
         return carried
 
 
+def _order(colours: str | None) -> slice:
+    """From RGB to a package's own order of colours, and back."""
+    return slice(None, None, -1 if colours == "BGR" else 1)
+
+
 @cache
 def _takes_opset(op_type: str) -> bool:
     return "opset" in inspect.signature(OPS[op_type].run).parameters
@@ -122,6 +143,8 @@ def _takes_opset(op_type: str) -> bool:
 def _as_declared(array: Array, value: MilValue, exact: bool = False) -> Array:
     if not fits(array.shape, value.shape):
         raise ValueError(f"its result has shape {array.shape}, but the package declares {value.shape}")
+    if not array.size and value.shape and 0 not in value.shape:
+        raise ValueError(f"its result has shape {array.shape}, and Core ML has no empty tensors")
     if value.dtype != "fp16":
         return array.astype(DTYPES_BY_NAME[value.dtype].numpy, copy=False)
     return widened(array) if exact or array.dtype == np.float16 else rounded(array)

@@ -1,6 +1,6 @@
 """Turns a lowered function into its protobuf message."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from mlxbridge.coreml.origins import name_of
@@ -18,11 +18,11 @@ _PARAMETER_TYPES = {bool: "bool", str: "string"}
 class FunctionWriter:
     """Fills a `Function` message. Equal ops and constants are written once."""
 
-    def __init__(self, message: Any, weights: WeightStore) -> None:
+    def __init__(self, message: Any, weights: WeightStore, reserved: Iterable[str] = ()) -> None:
         self._message, self._weights = message, weights
         message.opset = OPSET
         self._block = message.block_specializations[OPSET]
-        self._taken: set[str] = set()
+        self._taken = set(reserved)
         self._names: dict[Var, str] = {}
         self._written: dict[Hashable, str] = {}
 

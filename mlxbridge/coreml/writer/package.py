@@ -2,18 +2,20 @@
 
 import json
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from mlxbridge.coreml.rules import check_package, legal_name
 from mlxbridge.coreml.tools import schema
-from mlxbridge.coreml.writer.function import FunctionWriter
+from mlxbridge.coreml.writer import features
+from mlxbridge.coreml.writer.function import OPSET, FunctionWriter
 from mlxbridge.coreml.writer.tensors import WEIGHT_FILE, WeightFile
 from mlxbridge.coreml.writer.weights import WeightStore
 from mlxbridge.formats import Compression, Entry, WeightReport
-from mlxbridge.lowering.expr import Var
+from mlxbridge.lowering import expr
 
 # iOS 18 and macOS 15, the first with several functions in a package.
 _SPECIFICATION_VERSION = 9
@@ -22,13 +24,14 @@ _MODEL_FILE = "model.mlmodel"
 _DATA = f"Data/{_AUTHOR}"
 PROGRAM_PATH = f"{_DATA}/{_MODEL_FILE}"
 WEIGHTS_PATH = f"{_DATA}/{WEIGHT_FILE}"
-_FEATURE_TYPES = {"fp16": "FLOAT16", "fp32": "FLOAT32", "int32": "INT32"}
 
 
 def write_package(
     path: str | PathLike[str], functions: Mapping[str, Entry], compression: Compression | None = None
 ) -> WeightReport:
     """Write a new package, and check it against Core ML's rules."""
+    if any(entry.labels for entry in functions.values()) and list(functions) != ["main"]:
+        raise ValueError('a Core ML classifier must be the only function of its package, and be named "main"')
     for name in functions:
         if legal_name(name) != name:
             raise ValueError(
@@ -43,11 +46,7 @@ def write_package(
         weights = WeightStore(blobs, compression)
         for name, function in functions.items():
             description = _description(model, name, is_plain=list(functions) == ["main"])
-            lowered = function.lowered
-            writer = FunctionWriter(model.mlProgram.functions[name], weights)
-            inputs, outputs = writer.write(lowered, function.input_names, function.output_names)
-            _describe(description.input, inputs, lowered.inputs)
-            _describe(description.output, outputs, lowered.outputs)
+            _write_function(model.mlProgram.functions[name], description, function, weights)
         blobs.finish()
     (data / _MODEL_FILE).write_bytes(model.SerializeToString(deterministic=True))
     Path(path, "Manifest.json").write_text(json.dumps(_manifest(), indent=4))
@@ -55,12 +54,26 @@ def write_package(
     return weights.report()
 
 
+def _write_function(message: Any, description: Any, entry: Entry, weights: WeightStore) -> None:
+    lowered = entry.lowered
+    if entry.labels:
+        lowered = replace(lowered, outputs=[expr.cast(lowered.outputs[0], "fp32")])
+    reserved = (features.LABEL, features.PROBABILITIES) if entry.labels else ()
+    inputs, outputs = FunctionWriter(message, weights, reserved).write(
+        lowered, entry.input_names, entry.output_names
+    )
+    features.describe_inputs(description, inputs, lowered)
+    if entry.labels:
+        features.classify(description, message.block_specializations[OPSET], entry.labels)
+    else:
+        features.describe_outputs(description, outputs, lowered.outputs)
+
+
 def relabel_package(path: Path, default_function: str, metadata: Mapping[str, str]) -> None:
     """Replace the metadata and the default function of a package that `write_package` made."""
     file = path / _DATA / _MODEL_FILE
     model = schema().Model_pb2.Model.FromString(file.read_bytes())
-    model.description.metadata.userDefined.clear()
-    model.description.metadata.userDefined.update(metadata)
+    features.set_metadata(model.description.metadata, metadata)
     if model.description.functions:
         model.description.defaultFunctionName = default_function
     file.write_bytes(model.SerializeToString(deterministic=True))
@@ -72,13 +85,6 @@ def _description(model: Any, name: str, is_plain: bool) -> Any:
         return model.description
     model.description.defaultFunctionName = model.description.defaultFunctionName or name
     return model.description.functions.add(name=name)
-
-
-def _describe(features: Any, names: Sequence[str], tensors: Sequence[Var]) -> None:
-    for name, x in zip(names, tensors, strict=True):
-        features.add(
-            name=name, type={"multiArrayType": {"shape": x.shape, "dataType": _FEATURE_TYPES[x.dtype]}}
-        )
 
 
 def _manifest() -> dict[str, Any]:

@@ -80,7 +80,7 @@ def _bfloat16_table(dtype: str) -> np.ndarray:
 @lru_cache(maxsize=4096)
 def type_message(dtype: str, shape: tuple[int, ...]) -> Any:
     spec = schema().MIL_pb2
-    dimensions = [{"constant": {"size": size}} for size in shape]
+    dimensions = [{"unknown": {}} if size is None else {"constant": {"size": size}} for size in shape]
     return spec.ValueType(
         tensorType={"dataType": _TYPES[dtype][0], "rank": len(shape), "dimensions": dimensions}
     )

@@ -38,11 +38,12 @@ def build(drafts: Mapping[str, Draft], precisions: Mapping[str, Precisions], set
         function = functions[name] = _function(name, draft, pieces, settings, scratch)
         names = {i: spec.name for i, spec in enumerate(function.inputs)}
         names.update(zip(function.plan.outputs, (spec.name for spec in function.outputs), strict=True))
+        labels = () if function.plan.is_hybrid else function.signature.labels
         for piece, segment in zip(pieces, function.plan.segments, strict=True):
             if piece.lowered and segment.package:
                 inputs = [names.get(number, f"tensor_{number}") for number in segment.reads]
                 outputs = [names.get(number, f"tensor_{number}") for number in segment.writes]
-                packages.setdefault(segment.package, {})[name] = Entry(piece.lowered, inputs, outputs)
+                packages.setdefault(segment.package, {})[name] = Entry(piece.lowered, inputs, outputs, labels)
     weights = [
         settings.format.write(path, entries, settings.compression) for path, entries in packages.items()
     ]

@@ -1,6 +1,6 @@
 """`verify`: one comparison of a program with its function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,10 @@ from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.program import Program
 from mlxbridge.runtime.report import Report
 from mlxbridge.runtime.signature import Call, Example
+from mlxbridge.runtime.trees import Spec
 from mlxbridge.runtime.verification.checker import Checker
 from mlxbridge.runtime.verification.divergence import first_divergence
+from mlxbridge.runtime.wrappers import Image
 
 
 def verify(program: Program | Function, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -40,6 +42,7 @@ def verify(program: Program | Function, fn: Callable[..., Any], /, *args: Any, *
     function, inputs = program.select(args, kwargs)
     function.check_bounds(inputs)
     format = next((segment.format for segment in function.package_segments), DEFAULT)
+    args, kwargs = _with_images(function, args, kwargs)
     call = Call(Example(fn, args, kwargs), like=function.signature)
     checker = Checker(Draft(call, format, is_float16=function.precision == "float16"))
     trials = checker.valid(checker.examples)
@@ -53,3 +56,14 @@ def verify(program: Program | Function, fn: Callable[..., Any], /, *args: Any, *
     return replace(
         report, first_divergence=first_divergence(checker.draft, function, call.inputs, report.tolerance)
     )
+
+
+def _with_images(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The arguments with each picture as the function gets it."""
+    parameters = function.signature.parameters
+
+    def converted(name: str, given: Any) -> Any:
+        spec = parameters[name]
+        return Image(spec.accept(given)) if isinstance(spec, Spec) and spec.is_image else given
+
+    return list(map(converted, parameters, args)), {name: converted(name, x) for name, x in kwargs.items()}

@@ -57,7 +57,11 @@ class Checker:
         self.reference = Reference(draft)
         self.examples = examples(draft)
         self.skipped: dict[str, str] = {}
-        self.reference[self.examples[0]]
+        first = self.reference[self.examples[0]]
+        if draft.call.signature.labels and (first.values[0].min() < 0 or first.values[0].max() > 1 + 1e-2):
+            raise ValueError(
+                "a classifier's function must give probabilities, from 0 to 1: end it with mx.softmax"
+            )
 
     def valid(self, trials: Sequence[Trial]) -> list[Trial]:
         """Those on which the reference gives something to compare with."""

@@ -16,7 +16,7 @@ from mlxbridge.precision.flow import Flow
 from mlxbridge.precision.masks import looks_like_mask, scores
 from mlxbridge.runtime.draft import Draft
 
-Kind = Literal["signal", "cache", "mask", "additive mask", "ids", "position", "fixed"]
+Kind = Literal["signal", "image", "cache", "mask", "additive mask", "ids", "position", "fixed"]
 
 # Where the graph does not show how far a position goes.
 _LATE = 4095
@@ -38,6 +38,8 @@ def roles(draft: Draft) -> list[Role]:
     for value, x, spec in zip(flow.graph.inputs, draft.call.inputs, draft.call.specs, strict=True):
         if value not in flow.consumers:
             found.append(Role("fixed"))
+        elif spec.is_image:
+            found.append(Role("image"))
         elif value.dtype == mx.bool_:
             found.append(Role("mask"))
         elif not value.is_inexact:

@@ -124,6 +124,11 @@ class Probes:
                 f"shuffle {draw + 2}",
                 {"signal": self._noise, "mask": self._any_mask, "additive mask": self._any_mask},
             )
+        yield "random pixels", {"image": lambda x, _: random.integers(256, size=x.shape)}
+        yield "a dim image", {"image": lambda x, _: x // 16}
+        yield "a black image", {"image": lambda x, _: 0 * x}
+        yield "a white image", {"image": lambda x, _: 0 * x + 255}
+        yield "stripes", {"image": lambda x, _: 0 * x + 255 * (np.arange(x.shape[2]) // 4 % 2)[:, None]}
         yield "silence", dict.fromkeys(("signal", "cache"), lambda x, _: 0 * x)
         pairs = zip(self._base, self._roles, strict=True)
         if any(role.kind == "signal" and max(x.shape, default=0) >= _SHORTEST_TONE for x, role in pairs):
