@@ -3,18 +3,30 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from mlxbridge.files import megabytes
 
-RUNNERS = {"coreml": "Core ML", "simulator": "the Core ML simulator", "mlx": "MLX"}
+# In the order of how much a report must say about them.
+RUNNERS = {
+    "mlx": "MLX",
+    "coreml": "Core ML",
+    "simulator": "the Core ML simulator",
+    "coreai": "Core AI",
+    "coreai_widened": "Core AI",
+}
 Source = Literal["MLX", "its graph in float32"]
 
 # The largest error of a result that is still roughly right.
 ROUGHLY = 0.25
 _MOST_LISTED = 8
+
+
+def joint_runner(runners: Iterable[str]) -> str:
+    """The one that stands for several segments or functions."""
+    return max(runners, key=list(RUNNERS).index, default="mlx")
 
 
 @dataclass(frozen=True)
@@ -76,18 +88,19 @@ class Report:
 
     Attributes:
         comparisons: One for each example and each probe.
-        runner: "coreml", "simulator", or "mlx" for a plan without a Core ML segment.
+        runner: "coreml", "simulator" or "coreai"; "coreai_widened" if Core AI ran a copy with float32 sums in
+            its attention; or "mlx" for a plan without a package.
         size: Bytes in the program's packages.
         kept_float32: The ops of a float16 program that run in float32, each with its module.
         skipped: By name, why an input was left out of the comparisons.
         has_metric: The examples' errors are those of the user's metric.
         float16_share, neural_engine_share: Of the multiplications in products; None without any. The second
-            is an estimate.
+            is an estimate, which is made only for Core ML.
         crossings: The most changes between float16 and float32 on the way from an input to an output.
         choices: The argmaxes, top-ks and thresholds that can fall the other way at a near tie.
         limits: By input, the range outside which a call is refused.
         loss: What lossy compression did, if there was any.
-        compute_units: Those of Core ML's that gave the results.
+        compute_units: The hardware that gave the results.
         notes: Anything else that the reader should know.
     """
 
@@ -161,7 +174,7 @@ class Report:
     def verdict(self) -> str:
         """The first line of the report."""
         units = f" with {self.compute_units}" if self.compute_units else ""
-        opening = f"Run by {RUNNERS[self.runner]}{units},"
+        opening = f"Run by {RUNNERS[self.runner]}{self._arithmetic}{units},"
         if self.worst is None:
             return f"{opening} {self.problem}."
         errors = self.worst.errors
@@ -184,7 +197,21 @@ class Report:
             f"{text} The first op to diverge is {self.first_divergence}." if self.first_divergence else text
         )
 
+    @property
+    def _arithmetic(self) -> str:
+        """Core AI does not always run a program in the precision that it is saved in."""
+        if self.runner == "coreai_widened":
+            return " in float16, but for float32 sums in attention,"
+        if self.runner != "coreai" or self.precision is None:
+            return ""
+        return " in float16" if self.float16_share else " in float32"
+
     def _evidence(self) -> Iterator[str]:
+        if self.runner == "coreai_widened":
+            yield (
+                "What ran is a copy, since this runtime's float16 products of two variables are 300 times "
+                "slower. The saved file, which has them in float16, was compiled but not run."
+            )
         probes = [c for c in self.comparisons if c.is_probe]
         if count := len(self.comparisons) - len(probes):
             text = f"Compared on {_counted(count, 'example')}"
@@ -214,11 +241,10 @@ class Report:
         if self.precision == "float32":
             text += " It is all float32, which the Neural Engine does not run."
         elif self.float16_share:
-            text += (
-                f" Of its multiplications {self.float16_share:.1%} are in float16, and "
-                f"{self.neural_engine_share:.1%} are expected on the Neural Engine; values cross between "
-                f"float16 and float32 at most {_counted(self.crossings, 'time')}."
-            )
+            text += f" Of its multiplications {self.float16_share:.1%} are in float16"
+            if self.neural_engine_share is not None:
+                text += f", and {self.neural_engine_share:.1%} are expected on the Neural Engine"
+            text += f"; values cross between float16 and float32 at most {_counted(self.crossings, 'time')}."
         elif self.precision and self.size:
             text += " No learnt layer in it suits float16, so it is all float32, and off the Neural Engine."
         yield text
