@@ -5,12 +5,11 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxbridge.cache import MASKED
 from mlxbridge.graph import Graph, Node, Value
 from mlxbridge.graph.interpreter import run_node
 from mlxbridge.graph.primitives import MOVEMENT
 
-# Low enough to vanish in a softmax, with room for several masks to add up.
-MASKED = -1e4
 # Added to this, ordinary scores are lost even in float32, so a row with nothing higher becomes uniform.
 _ABSORBING = -(2.0**27)
 _LOWEST = -3e38

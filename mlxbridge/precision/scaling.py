@@ -221,7 +221,8 @@ class _Scaler:
         change = self.exponents.get(x, 0) - exponent
         if not change or not x.is_float:
             return x
-        in_float32 |= x not in self._halves
+        is_half_input = x.dtype == mx.float16 and x in self._flow.graph.inputs
+        in_float32 |= x not in self._halves and not is_half_input
         key = x, exponent, in_float32
         if key not in self._rescaled:
             if x.data is None:

@@ -68,7 +68,8 @@ def in_float16(flow: Flow, excluded: Set[Node]) -> frozenset[Value]:
     chosen = set(trunk(flow, excluded))
     halves = {x for x in flow.graph.inputs if x.dtype == mx.float16}
     for node in flow.graph.nodes:
-        is_exact = node.op in MOVEMENT and all(x in halves for x in node.inputs if x.is_inexact)
+        only_moves = node.op in MOVEMENT or (node.op == "AsType" and node.output.is_float)
+        is_exact = only_moves and all(x in halves for x in node.inputs if x.is_inexact)
         is_exact |= node.op in COMPARISONS and all(x in halves or _is_zero(x) for x in node.inputs)
         if is_exact and flow.variables(node) and node not in excluded:
             chosen.add(node)
