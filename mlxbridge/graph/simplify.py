@@ -3,14 +3,17 @@
 import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlxbridge.arrays import HALVES, evaluate
 from mlxbridge.graph.interpreter import run_node
 from mlxbridge.graph.ir import Graph, Node, Shape, Value
 from mlxbridge.graph.primitives import BROADCASTING, RESHAPES, UNARY
+from mlxbridge.graph.slices import INDEX_OPERANDS, as_slices
 
 # Up to this many elements, a constant is computed at once, and a broadcast of one is written out.
 _SMALL = 1024
@@ -62,7 +65,7 @@ class _Builder:
     def _keep(self, node: Node) -> Sequence[Value]:
         if _keeps_weight_narrow(node):
             return [_narrow(node)]
-        operands: list[Any] = [x.array() if x.is_constant else self._known.get(x) for x in node.inputs]
+        operands: list[Any] = list(map(self._constant, node.inputs))
         if node.op not in self._unfolded and all(x is not None for x in operands):
             results = run_node(node, operands)
             if node.op != "Broadcast" or node.output.size <= _SMALL:
@@ -74,6 +77,9 @@ class _Builder:
         self.nodes.append(node)
         self._producer.update(dict.fromkeys(node.outputs, node))
         return node.outputs
+
+    def _constant(self, x: Value) -> mx.array | None:
+        return x.array() if x.is_constant else self._known.get(x)
 
     def _emit(self, origin: Node, op: str, inputs: Sequence[Value], shape: Shape, **attrs: Any) -> Value:
         """Add one step of what `origin` did. It has the dtype of its first operand."""
@@ -99,6 +105,8 @@ class _Builder:
             return self._before_broadcast(node)
         if op in _UPDATES and not all(value.size for value in node.inputs):
             return node.inputs[0]
+        if op in INDEX_OPERANDS:
+            return self._indexing(node)
         rule = _SPECIAL.get(op)
         return rule(self, node) if rule else None
 
@@ -137,6 +145,12 @@ class _Builder:
             replace(node, inputs=sources, outputs=tuple(Value(shape, y.dtype) for y in node.outputs))
         )
         return [self._emit(node, "Broadcast", [y], node.output.shape) for y in results]
+
+    def _indexing(self, node: Node) -> Value | None:
+        indices = list(map(self._constant, node.inputs[INDEX_OPERANDS[node.op]]))
+        if any(x is None for x in indices) or all(x.is_constant for x in node.inputs):
+            return None
+        return as_slices(node, list(map(np.asarray, indices)), partial(self._emit, node))
 
     def _transpose(self, node: Node) -> Value | None:
         x, axes = node.inputs[0], node.attrs["axes"]

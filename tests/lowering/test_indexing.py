@@ -65,6 +65,66 @@ def test_negative_indices_count_from_the_end(converted, normal):
     converted(indexed, normal(4, 5), mx.array([-1, 2, -4])).check()
 
 
+def assigned(x, subscript, update):
+    x = x * 1
+    x[subscript] = update
+    return x
+
+
+SLICES = {
+    "an integer": lambda x: x[1],
+    "integers from the end": lambda x: x[-1, :, -2],
+    "one element": lambda x: x[1, 2, 3],
+    "of booleans": lambda x: (x > 0)[:, 1],
+    "of complex numbers": lambda x: (x * 1j + 1)[[2, 1, 3]],
+    "a range": lambda x: x[:, mx.arange(1, 5, 2)],
+    "a range backwards": lambda x: x[..., mx.arange(5, -1, -1)],
+    "a folded range": lambda x: x[..., mx.arange(6).reshape(2, 3)],
+    "a crop": lambda x: x[mx.arange(1, 3), :, mx.arange(2, 5)[:, None]],
+    "repeats": lambda x: x[mx.full((2, 3), 2)],
+    "reflected padding": lambda x: x[:, [2, 1, 0, 1, 2, 3, 4, 3, 2]],
+    "take": lambda x: mx.take(x, mx.array([1, 2]), axis=1),
+    "take_along_axis": lambda x: mx.take_along_axis(x, mx.arange(3)[None, :, None], 1),
+    "slice": lambda x: mx.slice(x, mx.array([1, 2]), (0, 2), (2, 5, 3)),
+    "slice_update": lambda x: mx.slice_update(x, -x[:2, :, :3], mx.array([1, 2]), (0, 2)),
+    "an assignment": lambda x: assigned(x, (mx.arange(3, 0, -2), slice(None), mx.arange(3)[:, None]), 7),
+    "an addition": lambda x: x.at[:, mx.arange(1, 3)].add(x[:, :2]),
+    "put_along_axis": lambda x: mx.put_along_axis(x, mx.array([[[4, 2]]]), x[..., :2], 2),
+    "a gradient": mx.grad(lambda x: mx.sin(x[1, :, mx.arange(2, 4)]).sum()),
+}
+
+
+@pytest.mark.parametrize("name", SLICES)
+def test_constant_ranges_are_slices(converted, normal, name):
+    op_types = converted(SLICES[name], normal(4, 5, 6)).check().op_types
+    assert not [op for op in op_types if op.startswith(("gather", "scatter"))]
+
+
+@given(st.data())
+def test_constant_indices_of_any_kind_match_numpy(converted, data):
+    x = np.arange(4 * 5 * 6, dtype=np.float32).reshape(4, 5, 6)
+
+    def index(size):
+        positions = st.integers(-size, size - 1)
+        ranges = st.builds(
+            lambda first, step: (first + step * np.arange(3)) % size, positions, st.integers(-2, 2)
+        )
+        vectors = ranges | st.lists(positions, min_size=3, max_size=3).map(np.array)
+        return st.just(slice(1, None)) | positions | vectors | vectors.map(lambda v: v[:, None])
+
+    subscripts = [tuple(data.draw(index(size)) for size in x.shape) for _ in range(4)]
+    expected = []
+    for subscript in subscripts:
+        expected += [x[subscript], x.copy()]
+        np.add.at(expected[-1], subscript, x[subscript] ** 2)
+
+    def indexed(x):
+        given = [tuple(mx.array(i) if isinstance(i, np.ndarray) else i for i in s) for s in subscripts]
+        return [y for s in given for y in (x[s], x.at[s].add(x[s] * x[s]))]
+
+    converted(indexed, mx.array(x)).check(expected)
+
+
 def test_an_update_at_a_run_time_offset_has_no_run_time_slice(converted, normal):
     cache = converted(
         lambda x, new, at: mx.slice_update(x, new, at, [2]),
