@@ -17,6 +17,7 @@ except ImportError as error:
 
 if TYPE_CHECKING:
     from mlxbridge import features, ops, signal, ssm, streaming
+    from mlxbridge.cache import KVCache
     from mlxbridge.diagnostics import status
     from mlxbridge.errors import ConversionError, KernelError, MLXBridgeError
     from mlxbridge.lm.patch import patch_mlx_lm
@@ -38,6 +39,7 @@ __all__ = [
     "ConversionError",
     "Example",
     "Image",
+    "KVCache",
     "KernelError",
     "MLXBridgeError",
     "Program",
@@ -60,6 +62,7 @@ __all__ = [
 
 # Names load on first use, so that importing the package costs next to nothing.
 _HOMES = {
+    "cache": ("KVCache",),
     "diagnostics": ("status",),
     "errors": ("ConversionError", "KernelError", "MLXBridgeError"),
     "lm.patch": ("patch_mlx_lm",),

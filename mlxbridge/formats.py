@@ -15,6 +15,23 @@ Arrays = Mapping[str, np.ndarray]
 # Sees a node's result, with its axes in some order. It may raise to stop the run.
 Watch = Callable[[Origin, np.ndarray], None]
 
+# Products overflow at half of float16's range. On the M1 and A14, so does a slice that starts part way along
+# the last axis, at a sixteenth of it.
+LARGEST_PRODUCT = 32752
+LARGEST_SLICED = 4094
+
+
+def overflow_limit(op: str, last_begin: int) -> int | None:
+    """What a float16 result may reach on a Neural Engine. A slice starts its last axis at `last_begin`."""
+    if op in ("conv", "conv_transpose", "linear", "matmul"):
+        return LARGEST_PRODUCT
+    return LARGEST_SLICED if op == "slice_by_index" and last_begin else None
+
+
+def overflow_reason(op: str, largest: float) -> str:
+    limit, chips = (LARGEST_SLICED, " of an M1 or A14") if op == "slice_by_index" else (LARGEST_PRODUCT, "")
+    return f"a {op} gives {largest:.0f}, and past {limit} overflows on the Neural Engine{chips}"
+
 
 @dataclass(frozen=True)
 class Feature:
@@ -38,6 +55,28 @@ class Feature:
     def fixed_shape(self) -> tuple[int, ...] | None:
         """None if any of it is chosen at run time."""
         return None if self.shape is None or None in self.shape else cast("tuple[int, ...]", self.shape)
+
+    def fitted(self, array: np.ndarray) -> np.ndarray:
+        """`array`, if this input can take it."""
+        if not fits(array.shape, self.shape):
+            raise ValueError(f"input {self.name!r} must have shape {self.shape}, not {array.shape}")
+        if not all(
+            least <= size <= most for size, (least, most) in zip(array.shape, self.ranges, strict=False)
+        ):
+            raise ValueError(f"input {self.name!r} must have sizes within {self.ranges}, not {array.shape}")
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"input {self.name!r} must hold real numbers, not {array.dtype}")
+        if self.dtype.kind == "i" and array.dtype != self.dtype:
+            with np.errstate(invalid="ignore"):
+                if not np.array_equal(array.astype(self.dtype), array):
+                    raise ValueError(f"input {self.name!r} holds values that {self.dtype} cannot")
+        return array
+
+
+def fits(shape: tuple[int, ...], declared: tuple[int | None, ...] | None) -> bool:
+    if declared is None or shape == declared:
+        return True
+    return len(shape) == len(declared) and all(d in (None, s) for s, d in zip(shape, declared, strict=True))
 
 
 @dataclass(frozen=True)
@@ -88,12 +127,23 @@ class Workload(NamedTuple):
     crossings: int = 0
 
 
+class Source(NamedTuple):
+    """What a function of a package was written from."""
+
+    lowered: Lowered
+    compression: Compression | None
+
+
 @dataclass(frozen=True)
 class Opening:
-    """How a package is to run. One that `is_trial` is soon deleted, and belongs in no cache."""
+    """How a package is to run. One that `is_trial` is soon deleted, and belongs in no cache.
+
+    Only a format that is not `is_readable` is given a `source`, and only for a package that was just written.
+    """
 
     compute_units: ComputeUnits = "auto"
     is_trial: bool = False
+    source: Source | None = None
 
 
 class Model(Protocol):
@@ -127,6 +177,8 @@ class Format(Protocol):
     name: str
     suffix: str
     vocabulary: Vocabulary
+    # Its packages can be read op by op: to simulate them, and to estimate where they run.
+    is_readable: bool
 
     @property
     def files(self) -> Sequence[str]:
@@ -142,6 +194,9 @@ class Format(Protocol):
 
     def is_native(self) -> bool:
         """Whether packages run on this machine's accelerators."""
+
+    def require(self, compression: Compression | None) -> None:
+        """Raise, before any work is done, if such a package cannot be written here."""
 
     def write(
         self, path: Path, functions: Mapping[str, Entry], compression: Compression | None

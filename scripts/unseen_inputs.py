@@ -167,7 +167,7 @@ def calls(seed: int) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     )
 
 
-def run_case(seed: int) -> Counter[str]:
+def run_case(seed: int, format: str = "coreml") -> Counter[str]:
     """How its calls fared. A wrong result raises AssertionError."""
     program, nudged = generate(seed), generate(seed, _NUDGE)
 
@@ -180,7 +180,7 @@ def run_case(seed: int) -> Counter[str]:
     (_, example), *others = ((name, [mx.array(x, mx.float32) for x in call]) for name, *call in calls(seed))
     if conditioned(example) is None:
         return Counter(["programs ill conditioned"])
-    converted = mlxbridge.convert(program, *example)
+    converted = mlxbridge.convert(program, *example, format=format)
     outcomes = Counter({"programs": 1, "programs with float16": bool(converted.report.float16_share)})
     for name, arrays in others:
         if (expected := conditioned(arrays)) is None:

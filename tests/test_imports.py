@@ -17,8 +17,9 @@ LAYERS = [
     {"lm", "diagnostics"},
     {"runtime"},
     {"coreml", "coreai"},
+    {"weights"},
     {"formats"},
-    {"lowering"},
+    {"calibration", "lowering"},
     {"precision", "capture", "streaming"},
     {"graph", "features"},
     {"signal", "ssm"},
@@ -31,7 +32,18 @@ LAYERS = [
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 CONVERSION, FUNCTIONS = (
-    {"runtime", "coreml", "coreai", "formats", "lowering", "precision", "capture", "graph"},
+    {
+        "runtime",
+        "coreml",
+        "coreai",
+        "weights",
+        "formats",
+        "calibration",
+        "lowering",
+        "precision",
+        "capture",
+        "graph",
+    },
     {"features", "signal", "ssm", "ops", "common", "streaming"},
 )
 

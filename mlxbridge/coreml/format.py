@@ -31,12 +31,16 @@ class CoreML:
     name = "coreml"
     suffix = ".mlpackage"
     vocabulary = Vocabulary("Core ML")
+    is_readable = True
     weight_files = (WEIGHTS_PATH,)
     program_files = (PROGRAM_PATH,)
     files = ("Manifest.json", PROGRAM_PATH, WEIGHTS_PATH)
 
     def is_native(self) -> bool:
         return _is_ready()
+
+    def require(self, compression: Compression | None) -> None:
+        """Every compression can be written anywhere."""
 
     def write(
         self, path: Path, functions: Mapping[str, Entry], compression: Compression | None

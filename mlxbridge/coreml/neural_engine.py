@@ -11,12 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlxbridge.coreml.reader import MilFunction, MilOp, MilValue
-from mlxbridge.formats import Workload
+from mlxbridge.formats import Workload, overflow_limit, overflow_reason
 
-# Products overflow at half of float16's range. On the M1 and A14, so does a slice that starts part way along
-# the last axis, at a sixteenth of it.
-LARGEST_PRODUCT = 32752
-LARGEST_SLICED = 4094
 _MAX_EXTENT = 16384
 _MAX_CHANNELS = 65536
 _MAX_KERNEL_WIDTH = 13
@@ -93,18 +89,13 @@ def workload(function: MilFunction) -> Workload:
 
 def overflow(op: MilOp, result: np.ndarray) -> str | None:
     """Why `result`, which float16 holds, would be infinite on a Neural Engine."""
-    if op.type in ("conv", "conv_transpose", "linear", "matmul"):
-        limit, where = LARGEST_PRODUCT, "the Neural Engine"
-    elif op.type == "slice_by_index" and op.constant("begin", [0])[-1]:
-        limit, where = LARGEST_SLICED, "the Neural Engine of an M1 or A14"
-    else:
+    limit = overflow_limit(op.type, op.constant("begin", [0])[-1] if op.type == "slice_by_index" else 0)
+    if limit is None:
         return None
     if op.outputs[0].dtype != "fp16" or (-limit <= result.min(initial=0) and result.max(initial=0) <= limit):
         return None
     largest = np.abs(result[np.isfinite(result)]).max(initial=0)
-    return (
-        f"a {op.type} gives {largest:.0f}, and past {limit} overflows on {where}" if largest > limit else None
-    )
+    return overflow_reason(op.type, largest) if largest > limit else None
 
 
 def _converts_floats(op: MilOp) -> bool:

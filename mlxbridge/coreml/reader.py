@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from mlxbridge.coreml.stored import DTYPES, DTYPES_BY_NAME, Store, Stored, inside
 from mlxbridge.coreml.tools import schema
 from mlxbridge.errors import PackageError
-from mlxbridge.formats import Feature
+from mlxbridge.formats import Feature, fits
 from mlxbridge.pixels import pixels_of
 
 Shape = tuple[int | None, ...]  # None is a size chosen at run time
@@ -112,29 +112,10 @@ class MilFunction:
         return {feature.name: _fitted(feature, arrays[feature.name]) for feature in self.inputs}
 
 
-def fits(shape: tuple[int, ...], declared: Shape | None) -> bool:
-    if declared is None or shape == declared:
-        return True
-    return len(shape) == len(declared) and all(d in (None, s) for s, d in zip(shape, declared, strict=True))
-
-
 def _fitted(feature: Feature, given: Any) -> np.ndarray:
     if feature.colours not in (None, "GRAYSCALE_FLOAT16"):
         given = pixels_of(given, f"input {feature.name!r}", 1 if feature.colours == "GRAYSCALE" else 3)
-    array = np.asarray(given)
-    if not fits(array.shape, feature.shape):
-        raise ValueError(f"input {feature.name!r} must have shape {feature.shape}, not {array.shape}")
-    if not all(
-        least <= size <= most for size, (least, most) in zip(array.shape, feature.ranges, strict=False)
-    ):
-        raise ValueError(f"input {feature.name!r} must have sizes within {feature.ranges}, not {array.shape}")
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"input {feature.name!r} must hold real numbers, not {array.dtype}")
-    if feature.dtype.kind == "i" and array.dtype != feature.dtype:
-        with np.errstate(invalid="ignore"):
-            if not np.array_equal(array.astype(feature.dtype), array):
-                raise ValueError(f"input {feature.name!r} holds values that {feature.dtype} cannot")
-    return array
+    return feature.fitted(np.asarray(given))
 
 
 class Package:

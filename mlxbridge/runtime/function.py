@@ -13,6 +13,7 @@ from mlxbridge.internals.tracers import under_transform
 from mlxbridge.runtime import trees
 from mlxbridge.runtime.limits import Level, Limits
 from mlxbridge.runtime.plan import MLXSegment, PackageSegment, Plan
+from mlxbridge.runtime.report import joint_runner
 from mlxbridge.runtime.signature import Signature
 from mlxbridge.runtime.trees import Spec
 
@@ -65,8 +66,8 @@ class Function:
 
     @property
     def runner(self) -> str:
-        """What runs its packages: "coreml" or "simulator". Without any, "mlx"."""
-        return next((segment.model().runner for segment in self.package_segments), "mlx")
+        """What runs its packages: "coreml", "simulator" or "coreai". Without any, "mlx"."""
+        return joint_runner(segment.model().runner for segment in self.package_segments)
 
     @property
     def compute_units(self) -> str | None:

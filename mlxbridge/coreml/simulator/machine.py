@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from mlxbridge.coreml.reader import Block, MilOp, MilValue, Package, fits, read_package
+from mlxbridge.coreml.reader import Block, MilOp, MilValue, Package, read_package
 from mlxbridge.coreml.simulator.half import rounded, widened
 from mlxbridge.coreml.simulator.table import OPS, Array
 from mlxbridge.coreml.stored import DTYPES_BY_NAME
 from mlxbridge.errors import PackageError
+from mlxbridge.formats import fits
 
 Observer = Callable[[MilOp, str, Array], None]
 Values = MutableMapping[MilValue, Array]

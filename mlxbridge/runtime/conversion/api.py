@@ -56,7 +56,7 @@ def convert(
         compression: "int8", "palette8", "palette6" or "palette4"; or "keep", for MLX's quantised weights at
             their own size.
         metadata: Strings to store with the program.
-        format: The kind of package.
+        format: "coreml", or "coreai" for iOS and macOS 27.
         compute_units: The hardware that Core ML may use, as in `load`.
         progress: Called with the name of each stage as it starts.
 
@@ -135,6 +135,7 @@ def convert_functions(
         compression,
         Opening(compute_units),
     )
+    settings.format.require(compression)
     progress("Tracing")
     drafts = {
         name: Draft(Call(example), settings.format, precision == "float16", keep_float32)

@@ -1,12 +1,11 @@
 """From drafts to written packages and the functions that run them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mlxbridge.formats import Compression, Entry, Format, Opening
+from mlxbridge.formats import Compression, Entry, Format, Opening, Source
 from mlxbridge.graph import Node, Value
-from mlxbridge.graph.partition import Piece
 from mlxbridge.graph.primitives import MOVEMENT
 from mlxbridge.lowering import integers
 from mlxbridge.precision import Precisions
@@ -56,14 +55,15 @@ def _function(
     numbers: dict[Value, int] = {value: i for i, value in enumerate(draft.graph.inputs)}
     count = len(numbers)
     segments: list[MLXSegment | PackageSegment] = []
-    for piece in (lowered.piece for lowered in pieces):
+    for lowered in pieces:
+        piece = lowered.piece
         reads = [numbers[value] for value in piece.graph.inputs]
         writes = list(range(count, count + len(piece.graph.outputs)))
         count += len(writes)
         numbers.update(zip(piece.graph.outputs, writes, strict=True))
         earlier = sum(isinstance(segment, PackageSegment) for segment in segments)
         package = scratch.path / f"{earlier}{settings.format.suffix}"
-        segments.append(_segment(piece, reads, writes, package, name, settings))
+        segments.append(_segment(lowered, reads, writes, package, name, settings))
     # A lone segment gives every output its own tensor, even one that repeats.
     is_whole = pieces[0].piece.graph is draft.graph
     plan = Plan(segments, segments[0].writes if is_whole else [numbers[y] for y in draft.graph.outputs])
@@ -84,16 +84,18 @@ def _function(
 
 
 def _segment(
-    piece: Piece, reads: list[int], writes: list[int], package: Path, name: str, settings: Settings
+    lowered: LoweredPiece, reads: list[int], writes: list[int], package: Path, name: str, settings: Settings
 ) -> MLXSegment | PackageSegment:
+    piece = lowered.piece
     ops = [node.label for node in piece.graph.nodes]
-    if piece.why:
+    if lowered.lowered is None:
         return MLXSegment(ops, "; ".join(piece.why), reads, writes, piece.graph)
     inputs, outputs = _specs(reads, piece.graph.inputs), _specs(writes, piece.graph.outputs)
     why = f"{settings.format.vocabulary.title} runs all of its ops"
-    return PackageSegment(
-        ops, why, reads, writes, settings.format, package, name, inputs, outputs, settings.opening
-    )
+    opening = settings.opening
+    if not settings.format.is_readable:
+        opening = replace(opening, source=Source(lowered.lowered, settings.compression))
+    return PackageSegment(ops, why, reads, writes, settings.format, package, name, inputs, outputs, opening)
 
 
 def _specs(numbers: list[int], values: list[Value]) -> list[Spec]:

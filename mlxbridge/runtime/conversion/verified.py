@@ -11,7 +11,7 @@ from mlxbridge.runtime.draft import Draft
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.options import TOLERANCES, Metric, Progress
 from mlxbridge.runtime.program import Program
-from mlxbridge.runtime.report import Loss, Report
+from mlxbridge.runtime.report import Loss, Report, joint_runner
 from mlxbridge.runtime.verification.checker import Checker, Outcome
 from mlxbridge.runtime.verification.divergence import first_divergence
 
@@ -137,6 +137,7 @@ def _merged(reports: Mapping[str, Report]) -> Report:
             for c in report.comparisons
         ],
         tolerance=max(report.tolerance for report in reports.values()),
+        runner=joint_runner(report.runner for report in reports.values()),
         size=max(report.size for report in reports.values()),
         kept_float32=[f"{name}: {op}" for name, report in pairs for op in report.kept_float32],
         skipped={f"{name}: {trial}": why for name, report in pairs for trial, why in report.skipped.items()},

@@ -200,12 +200,13 @@ class Checker:
 
     def report(self, function: Function, outcomes: Sequence[Outcome], tolerance: float) -> Report:
         segments = function.package_segments
+        format = self.draft.format
         try:
             loads = [segment.model().workload() for segment in segments]
             runner, units = function.runner, function.compute_units
         except PackageError:
             loads, units = [], None
-            runner = self.draft.format.name if self.draft.format.is_native() else "simulator"
+            runner = "simulator" if format.is_readable and not format.is_native() else format.name
         total = Workload(*map(sum, zip(*loads, strict=True)))
         given = [outcome for outcome in outcomes if not outcome.comparison.is_probe]
         loss = Loss(function.loss, sum(o.changed for o in given), sum(o.rows for o in given))
@@ -220,7 +221,7 @@ class Checker:
             precision=function.precision,
             float16_share=total.in_float16 / total.multiplications if total.multiplications else None,
             neural_engine_share=total.on_neural_engine / total.multiplications
-            if total.multiplications
+            if total.multiplications and format.is_readable
             else None,
             crossings=total.crossings,
             choices=[str(node) for node in self.draft.choices.values()] if total.in_float16 else [],
