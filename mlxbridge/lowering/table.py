@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from mlxbridge.lowering.expr import Var
+
 # Called with a node and its operands, already in the dtype of the node's arithmetic, and the node's
 # attributes as keywords. It returns a result for each output, or raises Unsupported.
 Rule = Callable[..., Any]
@@ -20,10 +22,14 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A format's name, and the tensor ops that it lacks, each with the reason."""
+    """A format's name, and the tensor ops that it lacks, each with the reason.
+
+    `objection` gives the reason, if there is one, for which it cannot run one use of an op that it has.
+    """
 
     title: str
     missing: Mapping[str, str] = field(default_factory=dict)
+    objection: Callable[[Var], str | None] | None = None
 
     def explain(self, refusal: Unsupported) -> str:
         return str(refusal).replace("FORMAT", self.title)
