@@ -5,7 +5,7 @@
 #define TILE 16
 #define TILE_SIZE (TILE * TILE)
 
-// Which product a build gets. The emulator, and NVIDIA's older GPUs, get Metal's.
+// Which product a build gets. The emulator gets Metal's.
 #if __CUDA_ARCH__ >= 800
 #define TILE_BY_MMA
 #elif defined(__METAL_VERSION__) || defined(__CUDA_ARCH__) || defined(MSL_STRICT) || defined(MSL_CHECK)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from mlxbridge.arrays import ceil_div
 from mlxbridge.msl import CannotLaunch, Kernel, Target
+from mlxbridge.msl.nvrtc import architecture
 from mlxbridge.op import Arrays
 from mlxbridge.ssm.geometry import SIMD_WIDTH, THREADS, Output, pack_width
 
@@ -75,6 +76,12 @@ class Gradients(NamedTuple):
     feedback_keys: mx.array
     skips: mx.array
     state: mx.array
+
+
+@cache
+def _has_tensor_cores() -> bool:
+    """NVIDIA's GPUs before Ampere would take minutes to compile Metal's product, and run it slowly."""
+    return int(architecture().removeprefix("sm_")) >= 80
 
 
 @dataclass
@@ -204,6 +211,8 @@ class Recurrence:
 
     def _records(self, chunks: int) -> Arrays:
         """Each chunk's packed vectors, mixers, and decays per channel."""
+        if self.target == "cuda" and not _has_tensor_cores():
+            raise CannotLaunch("the kernels need the tensor cores of Ampere or later")
         pairs = self.readers * self.writers
         if self.per_channel:
             heads, vectors = self.heads, self.readers + self.writers

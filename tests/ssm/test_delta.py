@@ -12,10 +12,11 @@ from mlx_lm.models import rwkv7
 from parity import Case, assert_close, on_path, parity, wide
 
 from mlxbridge import ssm
+from mlxbridge.msl import CannotLaunch
 from mlxbridge.op import recording
 from mlxbridge.reference import ssm as reference
 from mlxbridge.selftest.case import narrow
-from mlxbridge.ssm import delta
+from mlxbridge.ssm import chunked, delta
 
 pytestmark = pytest.mark.usefixtures("generic_builds")
 
@@ -124,6 +125,12 @@ def test_views_that_start_at_any_element(target):
     expected = reference.gated_delta_scan(*map(wide, arrays))
     for result, wanted in zip(ssm.gated_delta_scan(*views), expected, strict=True):
         assert_close(result, wanted, 1e-5)
+
+
+def test_an_nvidia_gpu_without_the_tensor_cores_gets_the_portable_form(monkeypatch):
+    monkeypatch.setattr(chunked, "_has_tensor_cores", lambda: False)
+    with pytest.raises(CannotLaunch, match="Ampere"):
+        delta.GATED_DELTA.kernel("cuda", *map(narrow, inputs(9)))
 
 
 def test_keys_too_long_for_the_kernels():

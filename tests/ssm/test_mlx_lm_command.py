@@ -2,24 +2,21 @@
 
 import json
 import sys
-from argparse import ArgumentParser
 
 import pytest
 from mlx_lm import cli as mlx_lm_cli
 from small_models import save_model
 from ssm.small_recurrent_models import configuration
 
-from mlxbridge.cli import mlx_lm
+from mlxbridge.cli import main
 from mlxbridge.op import recording
 
 pytestmark = pytest.mark.usefixtures("generic_builds", "uncompiled")
 
 
 def run(*arguments):
-    parser = ArgumentParser()
-    mlx_lm.add_arguments(parser)
     with recording() as ran:
-        assert mlx_lm.run(parser.parse_args(list(map(str, arguments)))) == 0
+        assert main(["mlx-lm", *map(str, arguments)]) == 0
     return {op for op, _ in ran}
 
 
