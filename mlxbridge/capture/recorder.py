@@ -5,7 +5,7 @@ is untouched, so `mx.grad` and `mx.vmap` work on it as ever.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ class _Region(NamedTuple):
 class Recorder:
     arrays: list[mx.array] = field(default_factory=list)
     _scopes: list[Scope] = field(default_factory=lambda: [Scope()])
+    _closed: Scope = field(default_factory=Scope)
     # For each kept array, the scope that was open when it was kept.
     _kept_in: list[Scope] = field(default_factory=list)
     _regions: list[_Region] = field(default_factory=list)
@@ -58,17 +59,26 @@ class Recorder:
 
     def leave(self, outputs: Any) -> None:
         self.keep(outputs)
-        self._scopes.pop()
+        self._closed = self._scopes.pop()
 
-    @contextmanager
     def within(
         self, name: str, inputs: Any, float32: bool = False, is_transform: bool = False
-    ) -> Iterator[list[Any]]:
+    ) -> AbstractContextManager[list[Any]]:
         """A scope inside the present one. The block appends its results to the list."""
-        outer, results = self.scope, list[Any]()
+        outer = self.scope
         for scope in self._scopes:
             scope.float32 |= float32 and scope.is_transform
-        self.enter(Scope(f"{outer.path}.{name}".strip("."), float32 or outer.float32, is_transform), inputs)
+        inner = Scope(f"{outer.path}.{name}".strip("."), float32 or outer.float32, is_transform)
+        return self._inside(inner, inputs)
+
+    def resumed(self, float32: bool = False) -> AbstractContextManager[list[Any]]:
+        """Likewise, more of the scope that was left last."""
+        return self._inside(Scope(self._closed.path, float32 or self._closed.float32), ())
+
+    @contextmanager
+    def _inside(self, scope: Scope, inputs: Any) -> Iterator[list[Any]]:
+        results = list[Any]()
+        self.enter(scope, inputs)
         try:
             yield results
         finally:

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlxbridge.arrays import as_list
 from mlxbridge.errors import ConversionError
-from mlxbridge.graph import indexing
+from mlxbridge.graph import indexing, recurrent
 from mlxbridge.graph.ir import Graph, Node, Value
 from mlxbridge.graph.kernels import run_kernel
 from mlxbridge.graph.primitives import HOST_FUNCTIONS
@@ -114,6 +114,7 @@ _RULES: dict[str, Rule] = {
     "Eigh": _on_cpu(mx.linalg.eigh, mx.linalg.eigvalsh),
     "Equal": _equal,
     "FloorDivide": mx.floor_divide,
+    "GRU": recurrent.gru,
     "Gather": indexing.gather,
     "GatherAxis": mx.take_along_axis,
     "GatherMM": mx.gather_mm,
@@ -124,6 +125,7 @@ _RULES: dict[str, Rule] = {
     "Inverse": lambda x, triangular, upper: (
         mx.linalg.tri_inv(x, upper, stream=mx.cpu) if triangular else mx.linalg.inv(x, stream=mx.cpu)
     ),
+    "LSTM": recurrent.lstm,
     "LayerNorm": lambda x, weight, bias, eps: mx.fast.layer_norm(x, weight, bias, eps),
     "LessEqual": mx.less_equal,
     "Linear": lambda x, weight, bias=None: x @ weight.T if bias is None else mx.addmm(bias, x, weight.T),
@@ -139,6 +141,7 @@ _RULES: dict[str, Rule] = {
     "Quantize": mx.quantize,
     "QuantizedMatmul": mx.quantized_matmul,
     "RMSNorm": lambda x, weight=None, *, eps: mx.fast.rms_norm(x, weight, eps),
+    "RNN": recurrent.rnn,
     "Reduce": lambda x, kind, axes: _REDUCE[kind](x, axes),
     "Reshape": lambda x: x,
     "RoPE": _rope,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from mlxbridge.graph.interpreter import run_node
 from mlxbridge.graph.ir import Graph, Node, Value, subgraph
-from mlxbridge.graph.primitives import MOVEMENT, PRODUCTS
+from mlxbridge.graph.primitives import MOVEMENT, PRODUCTS, RECURRENT
 
 # Handing tensors to another runtime and back costs about as much as this many elementwise results.
 _CROSSING_COST = 1 << 16
@@ -74,7 +74,7 @@ def _repays_crossing(nodes: list[Node]) -> bool:
     if not subgraph(nodes, []).inputs:
         return False
     work = sum(max(v.size for v in node.inputs + node.outputs) for node in nodes if node.op not in MOVEMENT)
-    return work >= _CROSSING_COST or any(node.op in PRODUCTS for node in nodes)
+    return work >= _CROSSING_COST or any(node.op in PRODUCTS | RECURRENT for node in nodes)
 
 
 def _parts(graph: Graph, stages: list[list[Node]], refused: dict[Node, str]) -> list[Piece]:

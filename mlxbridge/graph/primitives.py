@@ -32,5 +32,7 @@ HOST_FUNCTIONS: dict[str, Any] = {
     **dict.fromkeys(("from_fp8", "gather_qqmm", "qqmm", "quantize", "segmented_mm", "to_fp8"), mx),
 }
 COMPARISONS = frozenset({"Greater", "GreaterEqual", "Less", "LessEqual"})
+# Whole layers of mlx.nn, each over all its steps.
+RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 NORMS = frozenset({"LayerNorm", "Normalize", "RMSNorm"})
 RANKINGS = frozenset({"ArgPartition", "ArgReduce", "ArgSort"})

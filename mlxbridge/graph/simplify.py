@@ -176,6 +176,22 @@ class _Builder:
         node.inputs = tuple(value for value in node.inputs if value.size)
         return node.inputs[0] if len(node.inputs) == 1 else None
 
+    def _slice(self, node: Node) -> Value | None:
+        """What lies within one part of a concatenation is cut from that part."""
+        joined = self._producer.get(node.inputs[0])
+        if not joined or joined.op != "Concatenate":
+            return None
+        axis = joined.attrs["axis"] % node.output.ndim
+        start, stop = list(node.attrs["start"]), list(node.attrs["stop"])
+        span = (node.output.shape[axis] - 1) * node.attrs["strides"][axis]
+        for part in joined.inputs:
+            if 0 <= start[axis] < part.shape[axis] and 0 <= start[axis] + span < part.shape[axis]:
+                region = {**node.attrs, "start": tuple(start), "stop": tuple(stop)}
+                return self._emit(node, "Slice", [part], node.output.shape, **region)
+            start[axis] -= part.shape[axis]
+            stop[axis] -= part.shape[axis]
+        return None
+
     def _split(self, node: Node) -> Sequence[Value] | None:
         if all(value.size for value in node.outputs):
             return None
@@ -212,6 +228,7 @@ _SPECIAL: dict[str, Any] = {
     "NumberOfElements": _Builder._number_of_elements,
     "Quantize": _Builder._quantize,
     "RMSNorm": _Builder._norm,
+    "Slice": _Builder._slice,
     "Split": _Builder._split,
     "Transpose": _Builder._transpose,
 }

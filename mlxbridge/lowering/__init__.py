@@ -13,6 +13,7 @@ from mlxbridge.lowering import (  # noqa: F401
     layout,
     norms,
     products,
+    recurrent,
     reductions,
     sorting,
 )

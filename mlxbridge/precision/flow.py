@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 
 from mlxbridge.graph import Graph, Node, Value
-from mlxbridge.graph.primitives import PRODUCTS
+from mlxbridge.graph.primitives import PRODUCTS, RECURRENT
+from mlxbridge.graph.recurrent import weights_of
 
 # With fewer rows or columns, a weight is a fixed filter or a change of colours, and not worth float16.
 _NARROWEST_LAYER = 4
@@ -64,7 +65,9 @@ class Flow:
 
 
 def multiplications(node: Node) -> int:
-    """Those in a matrix product or a convolution."""
+    """Those in a matrix product or a convolution, or in those of a recurrent layer."""
+    if node.op in RECURRENT:
+        return math.prod(node.output.shape[:2]) * sum(x.size for x in weights_of(node) if x.ndim == 2)
     if node.op == "Convolution":
         return node.output.size * math.prod(node.inputs[1].shape[1:])
     return node.output.size * node.inputs[0].shape[-1] if node.op in PRODUCTS else 0

@@ -10,12 +10,13 @@ import numpy as np
 from mlxbridge.accuracy import on_host
 from mlxbridge.cache import MASKED
 from mlxbridge.graph import Node, Value
+from mlxbridge.graph.primitives import RECURRENT
 from mlxbridge.precision.flow import Flow
 
 # Float16 leaves an operand of this RMS off by about 0.02, and the result by a hundredth of its range.
 STEEP_SIZE = 32.0
 
-_STEEP = frozenset({"Cos", "Erf", "Sigmoid", "Sin", "Softmax", "Tanh"})
+_STEEP = frozenset({"Cos", "Erf", "Sigmoid", "Sin", "Softmax", "Tanh", *RECURRENT})
 # The steps from an activation's operand to its gate, or from there to the product.
 _GATE_STEPS = 5
 
