@@ -16,9 +16,6 @@ from mlxbridge.arrays import alias
 
 __all__ = ["Entries", "KVCache", "LayerCache"]
 
-# Low enough to vanish in a softmax. Float16 holds it with room for scores and other masks beside it.
-MASKED = -1e4
-
 
 class Entries(NamedTuple):
     """One layer's keys and values for some tokens, each [batch, heads, tokens, size]."""
@@ -68,20 +65,21 @@ class LayerCache:
         """What `update_and_fetch` gave, for layers that share it."""
         return Entries(self.keys, self.values)
 
-    def additive_mask(self, count: int, dtype: mx.Dtype = mx.float32) -> mx.array:
-        """[count, width] to add to the scores of `count` new tokens, which suits the Neural Engine best."""
-        return mx.where(self.make_mask(count), 0, MASKED).astype(dtype)
-
     def make_mask(self, count: int, return_array: bool = False, window_size: int | None = None) -> mx.array:
-        """[count, width], true where a new token sees an entry. The arguments are those of mlx-lm."""
+        """[count, width], true where one of `count` new tokens sees an entry; the arguments are mlx-lm's.
+
+        A float16 package adds it to the scores, which suits the Neural Engine best.
+        """
         slots, steps = mx.arange(self._past(count)), mx.arange(count)
-        is_filled = mx.broadcast_to(slots < self.offset, (count, slots.size))
-        visible = mx.concatenate([is_filled, steps[:, None] >= steps], axis=1)
+        sees_stored = mx.broadcast_to(slots < self.offset, (count, slots.size))
+        sees_new = steps[:, None] >= steps
         if window := window_size or self._window:
             # How many tokens ago each entry was written, as seen from the first new token.
-            ages = mx.concatenate([(self.offset + (self._slots - 1 - slots)) % self._slots + 1, -steps])
-            visible &= ages + steps[:, None] < window
-        return visible
+            ages = (self.offset + (self._slots - 1 - slots)) % self._slots + 1
+            sees_stored &= ages + steps[:, None] < window
+            sees_new &= steps[:, None] - steps < window
+        # Joined last, so that conversion finds a constant in which each token sees itself.
+        return mx.concatenate([sees_stored, sees_new], axis=1)
 
     def _past(self, count: int) -> int:
         """The slots that attention reads beside `count` new tokens."""
@@ -106,13 +104,12 @@ class KVCache:
 
     Example:
         >>> import mlx.core as mx, mlxbridge
-        >>> from mlxbridge.cache import KVCache
         >>> def attend(x, cache):
         ...     (layer,) = cache.layers()
         ...     keys, values = layer.update_and_fetch(x, x)
-        ...     mask = layer.additive_mask(1)
+        ...     mask = layer.make_mask(1)
         ...     return mx.fast.scaled_dot_product_attention(x, keys, values, scale=1, mask=mask), [layer.new]
-        >>> cache = KVCache.zeros(layers=1, heads=2, slots=32, size=8)
+        >>> cache = mlxbridge.KVCache.zeros(layers=1, heads=2, slots=32, size=8)
         >>> x = mx.ones((1, 2, 1, 8))
         >>> y, new = mlxbridge.convert(attend, x, cache)(x, cache)
         >>> cache.append(new)

@@ -23,13 +23,13 @@ def attention(x, window=None):
     return weights / weights.sum(-1, keepdims=True) @ x
 
 
-def attend(x, layer, is_additive=True):
-    mask = (layer.additive_mask if is_additive else layer.make_mask)(x.shape[2])
+def attend(x, layer):
+    mask = layer.make_mask(x.shape[2])
     return mx.fast.scaled_dot_product_attention(x, *layer.update_and_fetch(x, x), scale=1, mask=mask)
 
 
-@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 2)), min_size=1, max_size=5), st.booleans())
-def test_padded_chunks_of_any_length_equal_one_call(chunks, is_additive):
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 2)), min_size=1, max_size=5))
+def test_padded_chunks_of_any_length_equal_one_call(chunks):
     total = sum(count for count, _ in chunks) + 1
     x = mx.random.normal((2, 3, total, 4), key=mx.random.key(total))
     cache = KVCache.zeros(layers=1, heads=3, slots=total + 1, size=4, batch=2, dtype=mx.float32)
@@ -40,7 +40,7 @@ def test_padded_chunks_of_any_length_equal_one_call(chunks, is_additive):
             chunk = mx.pad(
                 x[:, :, start : start + count], [(0, 0), (0, 0), (0, padding), (0, 0)], "constant", 3
             )
-            results.append(attend(chunk, layer, is_additive)[:, :, :count])
+            results.append(attend(chunk, layer)[:, :, :count])
             assert layer.keys.shape[2] == total + 1
             cache.append([layer.new], count)
     assert_close(mx.concatenate(results, 2), attention(x), 1e-5)
@@ -69,7 +69,7 @@ class Decoder(nn.Module):
         for (project, out), layer in zip(self.blocks, layers, strict=True):
             q, k, v = mx.split(mx.unflatten(project(self.norm(x)), -1, (6, 16)).swapaxes(1, 2), 3, axis=1)
             k, v = layer.update_and_fetch(k, self.gain * v) if layer else (k, self.gain * v)
-            mask = layer.additive_mask(tokens.shape[1]) if layer else "causal"
+            mask = layer.make_mask(tokens.shape[1]) if layer else "causal"
             y = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.25, mask=mask)
             x = x + out(y.swapaxes(1, 2).flatten(2))
         return self.embedding.as_linear(self.norm(x))
@@ -96,6 +96,10 @@ def test_a_saved_decoder_fills_its_last_slot_and_never_widens_the_cache(tmp_path
     for function in read_package(tmp_path / "decoder.mlpackage").functions.values():
         ops = function.block.ops
         assert {op.input("x").shape[-1] for op in ops if op.type == "softmax"} == {16}
+        makers = {op.outputs[0]: op for op in ops}
+        assert [op.type for op in ops].count("select") == 1, "the layers share one mask"
+        for total in (makers[op.input("x")] for op in ops if op.type == "softmax" and gain == 1):
+            assert (total.type, makers[total.input("x")].type) == ("add", "matmul")
         widened = [y.shape for op in ops for y in op.outputs if y.dtype == "fp32" and len(y.shape) == 4]
         assert not [shape for shape in widened if shape[2] > 5]
 

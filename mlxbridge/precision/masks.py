@@ -1,15 +1,17 @@
-"""Makes attention masks fit float16, in which their usual values are minus infinity."""
+"""Makes attention masks additive, and fit for float16, in which their usual values are minus infinity."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
-from mlxbridge.cache import MASKED
 from mlxbridge.graph import Graph, Node, Value
 from mlxbridge.graph.interpreter import run_node
 from mlxbridge.graph.primitives import MOVEMENT
 
+# Low enough to vanish in a softmax, with room for several masks to add up.
+MASKED = -1e4
 # Added to this, ordinary scores are lost even in float32, so a row with nothing higher becomes uniform.
 _ABSORBING = -(2.0**27)
 _LOWEST = -3e38
@@ -71,6 +73,7 @@ def with_finite_masks(graph: Graph) -> Graph:
     """Each mask that a float16 node reads is brought into range in float32, with the same softmax."""
     on_the_way, constants = scores(graph), constant_masks(graph)
     in_float16 = {y for node in graph.nodes if not node.float32 for y in node.outputs}
+    producers = graph.producers()
     rewriter = _Rewriter()
     for node in graph.nodes:
         masks = [x for x in node.inputs if (node, x) in constants]
@@ -81,10 +84,36 @@ def with_finite_masks(graph: Graph) -> Graph:
             rewriter.nodes.append(node)
         elif node.op in _SUMS:
             rewriter.add_mask(node, masks[0], may_shift=on_the_way[node.output])
+        elif on_the_way[node.output] and _hides_attention_scores(node, masks, producers):
+            rewriter.add_boolean_mask(node, _fills_every_row(node.inputs[0], producers))
         else:
             inputs = tuple(rewriter.clamped(node, x) if x in masks else x for x in node.inputs)
             rewriter.nodes.append(replace(node, inputs=inputs))
     return replace(graph, nodes=rewriter.nodes)
+
+
+def _hides_attention_scores(node: Node, masks: list[Value], producers: Mapping[Value, Node]) -> bool:
+    """`where(visible, queries @ keys, huge negative)`. Other choices may be there to hide a NaN."""
+    if node.op != "Select" or masks != [node.inputs[2]] or masks[0].size > 1:
+        return False
+    maker = producers.get(node.inputs[1])
+    while maker and maker.op in _KEEPS_SHIFTS:
+        variables = [x for x in maker.inputs if not x.is_constant]
+        maker = producers.get(variables[0]) if len(variables) == 1 else None
+    return maker is not None and maker.op == "Matmul"
+
+
+def _fills_every_row(visible: Value, producers: Mapping[Value, Node]) -> bool:
+    """Whether each row of a boolean is sure to hold a true entry."""
+    if visible.data is not None:
+        return bool(visible.data.reshape(-1, *visible.shape[-1:] or [1]).any(-1).all())
+    node = producers.get(visible)
+    if node is None:
+        return False
+    if node.op == "Concatenate" and node.attrs["axis"] % visible.ndim == visible.ndim - 1:
+        return any(_fills_every_row(part, producers) for part in node.inputs)
+    keeps_rows = node.op in ("Broadcast", "Reshape") and node.inputs[0].shape[-1:] == visible.shape[-1:]
+    return keeps_rows and _fills_every_row(node.inputs[0], producers)
 
 
 class _Rewriter:
@@ -98,8 +127,12 @@ class _Rewriter:
         if node.op == "Subtract":
             mask = self._float32(node, "Negative", mask)
         if may_shift and mask.ndim:
-            top = self._float32(node, "Reduce", mask, kind="max", axes=(mask.ndim - 1,))
-            mask = self._float32(node, "Subtract", mask, self._float32(node, "Maximum", top, _LOWEST))
+            # A NaN, which a later choice may hide, must not spread along its row.
+            floored = self._float32(
+                node, "Select", self._float32(node, "Greater", mask, _LOWEST), mask, _LOWEST
+            )
+            top = self._float32(node, "Reduce", floored, kind="max", axes=(mask.ndim - 1,))
+            mask = self._float32(node, "Subtract", mask, top)
             is_heard = self._float32(node, "Greater", top, _ABSORBING)
             if is_heard.data is None or not is_heard.data.all():
                 heard = Value(_broadcast(logits, is_heard), logits.dtype)
@@ -107,6 +140,16 @@ class _Rewriter:
                 self.nodes.append(replace(node, op="Multiply", inputs=(logits, factor), outputs=(heard,)))
                 logits = heard
         self.nodes.append(replace(node, op="Add", inputs=(logits, self.clamped(node, mask))))
+
+    def add_boolean_mask(self, node: Node, fills_every_row: bool) -> None:
+        """The Neural Engine does better with a sum than with a choice."""
+        visible, logits, _ = node.inputs
+        mask = self._float32(node, "Select", visible, 0.0, MASKED if fills_every_row else _LOWEST)
+        node = replace(node, op="Add", inputs=(logits, mask))
+        if fills_every_row:
+            self.nodes.append(node)
+        else:
+            self.add_mask(node, mask, may_shift=True)
 
     def clamped(self, origin: Node, mask: Value) -> Value:
         return self._float32(origin, "Maximum", mask, MASKED)

@@ -8,10 +8,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.accuracy import on_host
-from mlxbridge.cache import MASKED
 from mlxbridge.graph import Node, Value
 from mlxbridge.graph.primitives import RECURRENT
 from mlxbridge.precision.flow import Flow
+from mlxbridge.precision.masks import MASKED
 
 # Float16 leaves an operand of this RMS off by about 0.02, and the result by a hundredth of its range.
 STEEP_SIZE = 32.0
