@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 import mlxbridge
-from mlxbridge import features, ops, signal, streaming
+from mlxbridge import features, ops, signal, ssm, streaming
 
 Pair = tuple[mx.array, mx.array]
 
@@ -40,6 +40,7 @@ def wrong(x: mx.array, sos: np.ndarray) -> None:
     features.mel_spectrogram(x, 16000, 400, 160, 80, log="dB")  # type: ignore[arg-type]
     features.mel_spectrogram(x, 16000, 400.0, 160, 80)  # type: ignore[arg-type]
     streaming.stft(boundary="reflect")  # type: ignore[arg-type]
+    ssm.causal_conv1d(x, x, activation="relu")  # type: ignore[arg-type]
     ops.interpolate1d(x, 9, "cubic")  # type: ignore[arg-type]
     ops.fake_quantize(x, step=0.5)  # type: ignore[call-arg]
     mlxbridge.convert(mx.exp, x, precision="fp16")  # type: ignore[arg-type]
