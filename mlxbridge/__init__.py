@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from mlxbridge.errors import ConversionError, KernelError, MLXBridgeError
     from mlxbridge.lm.patch import patch_mlx_lm
     from mlxbridge.msl import backend, metal_kernel, patch_metal_kernel
+    from mlxbridge.noise import draw_noise, with_noise_input
     from mlxbridge.runtime import (
         Classifier,
         Example,
@@ -47,6 +48,7 @@ __all__ = [
     "compile",
     "convert",
     "convert_functions",
+    "draw_noise",
     "features",
     "load",
     "metal_kernel",
@@ -58,6 +60,7 @@ __all__ = [
     "status",
     "streaming",
     "verify",
+    "with_noise_input",
 ]
 
 # Names load on first use, so that importing the package costs next to nothing.
@@ -67,6 +70,7 @@ _HOMES = {
     "errors": ("ConversionError", "KernelError", "MLXBridgeError"),
     "lm.patch": ("patch_mlx_lm",),
     "msl": ("backend", "metal_kernel", "patch_metal_kernel"),
+    "noise": ("draw_noise", "with_noise_input"),
     "runtime": (
         "Classifier",
         "Example",

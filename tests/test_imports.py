@@ -14,7 +14,7 @@ LAYERS = [
     {"__main__"},
     {"cli"},
     {"selftest"},
-    {"lm", "diagnostics"},
+    {"lm", "diagnostics", "noise"},
     {"runtime"},
     {"coreml", "coreai"},
     {"weights"},

@@ -35,6 +35,8 @@ class _Region(NamedTuple):
 @dataclass
 class Recorder:
     arrays: list[mx.array] = field(default_factory=list)
+    # The places that drew from MLX's global random state.
+    draws: list[str] = field(default_factory=list)
     _scopes: list[Scope] = field(default_factory=lambda: [Scope()])
     _closed: Scope = field(default_factory=Scope)
     # For each kept array, the scope that was open when it was kept.

@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from mlxbridge.arrays import HALVES, alias, as_list
 from mlxbridge.capture.custom import CustomFunctions
+from mlxbridge.capture.draws import SAMPLERS, caller, uses_global_state
 from mlxbridge.capture.recorder import Recorder
 from mlxbridge.graph.primitives import HOST_FUNCTIONS
 from mlxbridge.internals.wrappers import TRANSFORMED, Callee, held_by, is_transparent
@@ -137,6 +138,14 @@ def _logcumsumexp(
     return y
 
 
+def _random(name: str, trace: Trace, real: Callee, /, *args: Any, **kwargs: Any) -> Any:
+    """Notes the line, for the error that follows the trace."""
+    if name == "seed" or uses_global_state(name, args, kwargs):
+        path = trace.recorder.scope.path
+        trace.recorder.draws.append(f"{caller()}, in {path}" if path else caller())
+    return real(*args, **kwargs)
+
+
 def _transformed(trace: Trace, real: Callee, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Look through mx.compile and mx.checkpoint, which change no value but leave primitives of their own."""
     if id(wrapper) not in trace.transparent:
@@ -166,6 +175,7 @@ STAND_INS: list[tuple[Any, str, Callee]] = [
     (mx.cuda, "is_available", lambda trace, real: False),
     (mx, "default_device", lambda trace, real: mx.Device(mx.cpu)),
     (mx, "set_default_device", lambda trace, real, device: None),
+    *((mx.random, name, partial(_random, name)) for name in (*SAMPLERS, "seed")),
     (mx.custom_function, "__call__", lambda trace, /, *args, **kwargs: trace.custom.call(*args, **kwargs)),
     (TRANSFORMED, "__call__", _transformed),
     *((owner, name, partial(_host, name)) for name, owner in HOST_FUNCTIONS.items()),

@@ -31,6 +31,10 @@ class _StateChanged(NotStatic):
     pass
 
 
+class _DrawsUnseen(NotStatic):
+    pass
+
+
 def capture(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
     """The graph of `fn` for arrays shaped as `inputs`, primitive by primitive."""
     try:
@@ -38,6 +42,10 @@ def capture(fn: FlatFunction, inputs: Sequence[mx.array]) -> Graph:
     except _StateChanged:
         # Some modules settle on their first call, by clipping a weight or extending a table.
         return _capture_with_rules(fn, inputs)
+    except _DrawsUnseen:
+        # The sampler was imported by name. This fails too, but with the line.
+        with reaching_everywhere():
+            return _capture_with_rules(fn, inputs)
     except NotExportable:
         # The culprit is behind a lazy constant, as from mx.load, which a real run evaluates; or it came
         # from a function that was imported by name.
@@ -190,9 +198,11 @@ def _guarding_state(recorder: Recorder | None) -> Iterator[None]:
         else "To convert it, "
     )
     if mx.random.state[0] is not key:  # type: ignore[index]
-        raise NotStatic(
-            "The function draws random numbers, and a program would repeat one draw for ever. "
-            f"{advice}pass the random values, or a key, as an input."
+        place = f" at {recorder.draws[0]}" if recorder and recorder.draws else ""
+        raise (NotStatic if place else _DrawsUnseen)(
+            f"The function draws random numbers{place}, and a program would repeat one draw for ever. "
+            f"{advice}pass the random values, or a key, as an input; or convert "
+            "mlxbridge.with_noise_input(fn)."
         )
     if watcher.changed:
         raise _StateChanged(

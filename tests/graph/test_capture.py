@@ -15,6 +15,7 @@ from mlxbridge.graph import interpret
 from mlxbridge.op import Op
 
 invert = mx.bitwise_invert
+normal = mx.random.normal  # as if imported by name
 X, FRESH = mx.random.normal((2, 4, 64), key=mx.random.key(0))
 
 
@@ -223,9 +224,10 @@ def test_control_flow_on_data_is_refused_with_its_line():
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
-        (lambda x: x + mx.random.normal(x.shape), "draws random numbers"),
+        (lambda x: x + mx.random.normal(x.shape), r"draws random numbers at \S+test_capture.py:\d+, "),
+        (lambda x: x + normal(x.shape), r"draws random numbers at \S+test_capture.py:\d+, "),
         (lambda x: x + mx.array(np.random.default_rng().random(64)), "differs from call to call"),
-        (nn.Sequential(nn.Dropout(0.5)), r"training mode: call \.eval\(\)"),
+        (nn.Sequential(nn.Dropout(0.5)), r"dropout.py:\d+, in layers.0, .*training mode: call \.eval\(\)"),
     ],
 )
 def test_random_draws_are_refused(fn, message):
