@@ -1,6 +1,6 @@
 """Converts random MLX programs and compares what the saved packages compute with MLX.
 
-python scripts/fuzz_conversion.py --cases 5000 [--mode unseen]
+python scripts/fuzz_conversion.py --cases 5000 [--mode unseen] [--format coreai]
 
 The default mode draws from every op. The other judges float16 on inputs unlike the example.
 """
@@ -18,11 +18,12 @@ from random_steps import RECIPES
 
 import mlxbridge
 from mlxbridge.coreml.runner import SimulatorWarning
+from mlxbridge.runtime.formats import FORMATS
 
 _FLOAT16_TOLERANCE = 2e-2
 
 
-def run_case(seed: int) -> mlxbridge.Program:
+def run_case(seed: int, format: str = "coreml") -> mlxbridge.Program:
     """The converted program of one seed. A wrong result raises AssertionError.
 
     Four seeds in five are float32, traced on zeros and not verified, so that the lowering stands alone.
@@ -32,9 +33,9 @@ def run_case(seed: int) -> mlxbridge.Program:
     if seed % 5:
         # Conversion learns from the example whether a wide integer needs all its bits.
         examples = [mx.zeros_like(x) if mx.issubdtype(x.dtype, mx.inexact) else x for x in program.inputs]
-        converted = mlxbridge.convert(program, *examples, precision="float32", verify=False)
+        converted = mlxbridge.convert(program, *examples, precision="float32", verify=False, format=format)
     else:
-        converted = mlxbridge.convert(program, *program.inputs)
+        converted = mlxbridge.convert(program, *program.inputs, format=format)
     results = zip(program.outputs, converted(*program.inputs), program(*program.inputs), strict=True)
     for position, result, expected in results:
         where = f"v{position} of seed {seed}:\n{program}"
@@ -49,22 +50,26 @@ def run_case(seed: int) -> mlxbridge.Program:
     return converted
 
 
-def _placed(seed: int) -> Counter[str]:
-    is_hybrid = run_case(seed).plan.is_hybrid
-    return Counter(["right, with an MLX segment" if is_hybrid else "right, all in Core ML"])
+def _placed(seed: int, format: str) -> Counter[str]:
+    is_hybrid = run_case(seed, format).plan.is_hybrid
+    return Counter(["right, with an MLX segment" if is_hybrid else "right, all in one package"])
+
+
+MODES = {"ops": _placed, "unseen": unseen_inputs.run_case}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=5000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--mode", choices=("ops", "unseen"), default="ops")
+    parser.add_argument("--mode", choices=MODES, default="ops")
+    parser.add_argument("--format", choices=FORMATS, default="coreml")
     options = parser.parse_args()
     warnings.simplefilter("ignore", SimulatorWarning)
     outcomes: Counter[str] = Counter()
     for seed in range(options.first, options.first + options.cases):
         try:
-            outcomes += (_placed if options.mode == "ops" else unseen_inputs.run_case)(seed)
+            outcomes += MODES[options.mode](seed, options.format)
         except Exception as error:
             outcome = "wrong" if isinstance(error, AssertionError) else "failed"
             outcomes[outcome] += 1

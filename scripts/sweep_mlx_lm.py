@@ -1,11 +1,12 @@
 """Converts each of mlx-lm's architectures, small and with random weights, and checks it on fresh input.
 
-    python scripts/sweep_mlx_lm.py [NAME ...]
+    python scripts/sweep_mlx_lm.py [NAME ...] [--format coreai]
 
-An architecture passes if, at both precisions, it is one Core ML segment whose saved package is within
-LIMITS of MLX.
+An architecture passes if, at both precisions, it is one package which, saved and loaded, is within LIMITS
+of MLX.
 """
 
+import argparse
 import copy
 import importlib
 import sys
@@ -19,9 +20,10 @@ import mlx_lm.models
 from mlx.utils import tree_map
 
 import mlxbridge
+from mlxbridge.runtime.formats import FORMATS
 
 LIMITS = {"float32": 1e-4, "float16": 2e-2}
-TARGET = 100
+TARGET = 110
 TOKENS, VOCABULARY, LAYERS, WIDTH, HEAD = 12, 96, 4, 64, 16
 ALTERNATING = ["sliding_attention", "full_attention"] * (LAYERS // 2)
 
@@ -188,25 +190,31 @@ def small_model(name: str) -> nn.Module:
     return model
 
 
-def error_after_conversion(model: nn.Module, precision: str) -> float:
+def error_after_conversion(model: nn.Module, precision: str, format: str = "coreml") -> float:
     """The saved package's error on tokens that it was not traced with, as a share of the logits' peak."""
     example, fresh = mx.random.randint(0, VOCABULARY, (2, 1, TOKENS), key=mx.random.key(1))
-    program = mlxbridge.convert(model, example, precision=precision)
+    program = mlxbridge.convert(model, example, precision=precision, format=format)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        program.save(Path(folder, "model.mlpackage"))
-        logits = mlxbridge.load(Path(folder, "model.mlpackage"))(fresh)
+        path = Path(folder, "model").with_suffix(FORMATS[format].suffix)
+        program.save(path)
+        logits = mlxbridge.load(path)(fresh)
     expected = model(fresh)
     difference = mx.where(logits == expected, 0, logits - expected)
     return float(mx.abs(difference).max() / mx.abs(mx.where(mx.isinf(expected), 0, expected)).max())
 
 
-def main(names: list[str]) -> int:
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="architectures; all by default")
+    parser.add_argument("--format", choices=FORMATS, default="coreml")
+    options = parser.parse_args()
+    names = options.names
     passed = 0
     print("| Architecture | float32 | float16 | Passes |\n|---|---|---|---|")
     for name in names or architectures():
         try:
             model = small_model(name)
-            errors = [error_after_conversion(model, precision) for precision in LIMITS]
+            errors = [error_after_conversion(model, precision, options.format) for precision in LIMITS]
         except Exception as error:
             print(f"| {name} | | | no: {type(error).__name__}: {str(error)[:200]} |", flush=True)
             continue
@@ -218,4 +226,4 @@ def main(names: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -3,15 +3,18 @@
 from pathlib import Path
 from typing import Literal
 
+from mlxbridge.coreai.format import CoreAI
 from mlxbridge.coreml.format import CoreML
 from mlxbridge.formats import Format
 
-FormatName = Literal["coreml"]
+FormatName = Literal["coreml", "coreai"]
 
 DEFAULT: Format = CoreML()
-FORMATS: dict[str, Format] = {DEFAULT.name: DEFAULT}
+FORMATS: dict[str, Format] = {format.name: format for format in (DEFAULT, CoreAI())}
 
 
 def format_of(package: Path) -> Format:
-    """By its suffix. A download cache may hold a package under any name."""
-    return next((found for found in FORMATS.values() if found.suffix == package.suffix), DEFAULT)
+    """By what it holds, since a download cache may give it any name; failing that, by its suffix."""
+    holding = [found for found in FORMATS.values() if (package / found.program_files[0]).exists()]
+    named = [found for found in FORMATS.values() if found.suffix == package.suffix]
+    return [*holding, *named, DEFAULT][0]

@@ -1,4 +1,4 @@
-"""Reads a saved program: a plain .mlpackage, or an .mlxbridge bundle of packages and MLX segments."""
+"""Reads a saved program: a plain package, or an .mlxbridge bundle of packages and MLX segments."""
 
 import hashlib
 import os
@@ -37,7 +37,7 @@ def read(path: str | PathLike[str], allow_kernels: bool) -> Contents:
     if not folder.exists():
         raise PackageError(f"{folder} does not exist")
     if not folder.is_dir():
-        raise PackageError(f"{folder} is a file, but an .mlpackage or .mlxbridge is a folder")
+        raise PackageError(f"{folder} is a file, but an .mlpackage, .aimodel or .mlxbridge is a folder")
     if is_bundle(folder):
         with manifest.reading(folder):
             return _read_bundle(folder, allow_kernels)

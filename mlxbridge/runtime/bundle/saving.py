@@ -25,9 +25,11 @@ _FINDER_FILE = ".DS_Store"
 def check_destination(path: str | PathLike[str]) -> Path:
     """Where `path` leads, if a program may be saved there."""
     target = Path(path).expanduser()
-    suffixes = [*(format.suffix for format in FORMATS.values()), BUNDLE_SUFFIX]
-    if target.suffix not in suffixes:
-        raise ValueError(f"a program is saved as {' or '.join(suffixes)}, not as {target.name!r}")
+    suffixes = sorted(format.suffix for format in FORMATS.values())
+    if target.suffix not in (*suffixes, BUNDLE_SUFFIX):
+        raise ValueError(
+            f"a program is saved as {', '.join(suffixes)} or {BUNDLE_SUFFIX}, not as {target.name!r}"
+        )
     if target.exists() and not _is_replaceable(target):
         raise MLXBridgeError(
             f"{target} holds something that mlxbridge did not write: move it, or choose another name"
@@ -67,6 +69,13 @@ def _check_sources(functions: Mapping[str, Function], segments: list[PackageSegm
             f"An {target.suffix} cannot hold the parts that run in MLX: {'; '.join(dict.fromkeys(reasons))}. "
             f"Save the program as a bundle, {target.with_suffix(BUNDLE_SUFFIX)}."
         )
+    if target.suffix not in (BUNDLE_SUFFIX, *(segment.format.suffix for segment in segments)):
+        format = segments[0].format
+        wanted = next(name for name, other in FORMATS.items() if other.suffix == target.suffix)
+        raise ValueError(
+            f"this is a {format.vocabulary.title} program: save it as {target.stem}{format.suffix}, "
+            f'or convert it again with format="{wanted}"'
+        )
     if changed := [segment.package for segment in segments if not segment.is_unchanged()]:
         raise MLXBridgeError(f"{changed[0]} has changed since the program read it: load or convert it again")
 
@@ -99,7 +108,7 @@ def _write_bundle(
         first = next(segment for segment in segments if segment.package == package)
         _copy(first.format, package, folder / name)
         first.format.relabel(folder / name, first.function, metadata)
-        for file in (*first.format.program_files, *first.format.weight_files):
+        for file in dict.fromkeys([*first.format.program_files, *first.format.weight_files]):
             digests[f"{name}/{file}"] = digest(folder / name / file)
     arrays: dict[str, mx.array] = {}
     described = manifest.describe(functions, metadata, names.__getitem__, digests, arrays)

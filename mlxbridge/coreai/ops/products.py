@@ -1,0 +1,114 @@
+"""Matrix products, convolutions and pools."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mlxbridge.coreai.ops.table import (
+    DTYPES,
+    Value,
+    add,
+    ai,
+    moved,
+    number,
+    unsigned,
+    writes,
+)
+from mlxbridge.lowering.expr import Var
+
+
+@writes("matmul")
+def _matmul(result: Var, x: Value, y: Value, transpose_x: bool, transpose_y: bool) -> Value:
+    x = moved(x, -1, -2) if transpose_x else x
+    y = moved(y, -1, -2) if transpose_y else y
+    return ai.broadcasting_batch_matmul(x, y)
+
+
+@writes("linear")
+def _linear(result: Var, x: Value, weight: Value, bias: Value = None, is_transposed: bool = False) -> Value:
+    """A 1 × 1 convolution, as Apple advises for the Neural Engine.
+
+    On a CPU too, the runtime's float16 convolution is far faster than its product, and sums in float32.
+    """
+    if is_transposed:
+        y = ai.broadcasting_batch_matmul(x, weight)
+    else:
+        added = [2] if result.rank == 3 else [0, 2]
+        image = ai.expand_dims(moved(x, -1, -2), added)
+        y = ai.conv2d(image, ai.expand_dims(weight, [2, 3]), [1, 1], [1, 1], 1)
+        y = moved(ai.shrink_dims(y, added), -1, -2)
+    return y if bias is None else add(y, bias)
+
+
+def _padded(result: Var, x: Value, pad: Sequence[int], fill: float = 0) -> Value:
+    return ai.pad(x, unsigned([0, 0, 0, 0, *pad]), number(fill, result)) if any(pad) else x
+
+
+def _windowed(ops: Sequence[Callable[..., Value]], tensors: Sequence[Value], *sizes: Sequence[int]) -> Value:
+    """The first of `ops` for one or two dimensions, else the second. `sizes` have an entry for each."""
+    if len(sizes[0]) > 1:
+        return ops[len(sizes[0]) - 2](*tensors, *map(unsigned, sizes))
+    planes = [ai.expand_dims(x, [2]) for x in tensors]
+    return ai.shrink_dims(_windowed(ops, planes, *([1, *entries] for entries in sizes)), [2])
+
+
+@writes("conv")
+def _conv(
+    result: Var,
+    x: Value,
+    weight: Value,
+    strides: Sequence[int],
+    pad: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+    bias: Value = None,
+    **defaults: Any,
+) -> Value:
+    ops = [lambda *given, op=op: op(*given, unsigned(groups)) for op in (ai.conv2d, ai.conv3d)]
+    y = _windowed(ops, [_padded(result, x, pad), weight], strides, dilations)
+    return y if bias is None else add(y, ai.expand_dims(bias, list(range(1, result.rank - 1))))
+
+
+@writes("conv_transpose")
+def _conv_transpose(
+    result: Var,
+    x: Value,
+    weight: Value,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+    **no_padding: Any,
+) -> Value:
+    def unpadded(op: Callable[..., Value]) -> Callable[..., Value]:
+        return lambda x, weight, strides, dilations: op(
+            x, weight, strides, 0 * strides, dilations, 0 * strides, unsigned(groups)
+        )
+
+    return _windowed(
+        [*map(unpadded, (ai.conv_transpose2d, ai.conv_transpose3d))], [x, weight], strides, dilations
+    )
+
+
+@writes("avg_pool")
+def _avg_pool(result: Var, x: Value, kernel_sizes: Sequence[int], **placement: Any) -> Value:
+    """A convolution, since the sum over a window could overflow float16."""
+    channels = result.shape[1]
+    weight = ai.broadcast_to(
+        number(1 / math.prod(kernel_sizes), result), unsigned([channels, 1, *kernel_sizes])
+    )
+    return _conv(result, x, weight, dilations=[1] * len(kernel_sizes), groups=channels, **placement)
+
+
+@writes("max_pool")
+def _max_pool(
+    result: Var,
+    x: Value,
+    kernel_sizes: Sequence[int],
+    strides: Sequence[int],
+    pad: Sequence[int],
+    **defaults: Any,
+) -> Value:
+    shape = result.shape if result.rank > 3 else (*result.shape[:2], 1, result.shape[2])
+    pooled = ai.TensorType(shape, DTYPES[result.dtype])
+    ops = [lambda *given, op=op: op(pooled, *given, False) for op in (ai.maxpool2d, ai.maxpool3d)]
+    return _windowed(ops, [_padded(result, x, pad, -math.inf)], kernel_sizes, strides, [1] * len(strides))

@@ -1,0 +1,68 @@
+"""The table itself, and what its rules share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mlxbridge.coreai.library import authoring
+from mlxbridge.coreai.vocabulary import may_overflow
+from mlxbridge.lowering.expr import Var
+
+ai = authoring()
+# A tensor in the graph that is being written, or a NumPy array, which an op takes as a constant.
+Value: TypeAlias = Any
+Rule = Callable[..., Value]
+
+DTYPES = {"bool": np.bool_, "fp16": np.float16, "fp32": np.float32, "int32": np.int32}
+OPS: dict[str, Rule] = {}
+
+add, sub, mul, divide = ai.broadcasting_add, ai.broadcasting_sub, ai.broadcasting_mul, ai.broadcasting_divide
+equal, greater, where = ai.broadcasting_equal, ai.broadcasting_greater, ai.broadcasting_where
+
+
+def writes(*ops: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        OPS.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
+
+
+def number(value: float, like: Var) -> np.ndarray:
+    return np.array(value, DTYPES[like.dtype])
+
+
+def signed(values: Any) -> np.ndarray:
+    return np.array(values, np.int32)
+
+
+def unsigned(values: Any) -> np.ndarray:
+    return np.array(values, np.uint32)
+
+
+def rank_of(x: Value) -> int:
+    return len(x.type.shape)
+
+
+def moved(x: Value, source: int, target: int) -> Value:
+    order = list(range(rank_of(x)))
+    order.insert(target % len(order), order.pop(source))
+    return x if order == sorted(order) else ai.transpose(x, unsigned(order))
+
+
+def summed(result: Var, total: Callable[..., Value], terms: Sequence[Value], count: int) -> Value:
+    """`total(*terms)`, each element of which adds up to `count` numbers.
+
+    The runtime crashes if a running or scattered sum of integers overflows. Sums of their digits cannot.
+    """
+    bits = max(31 - count.bit_length(), 1)
+
+    def by_digits(terms: Sequence[Value], bits_left: int) -> Value:
+        if bits_left <= bits:
+            return total(*terms)
+        highs = [ai.broadcasting_floor_divide(x, 1 << bits) for x in terms]
+        lows = [sub(x, mul(high, 1 << bits)) for x, high in zip(terms, highs, strict=True)]
+        return add(total(*lows), mul(by_digits(highs, bits_left - bits), 1 << bits))
+
+    return by_digits(terms, 31) if may_overflow(result) else total(*terms)
