@@ -3,6 +3,9 @@
 from mlxbridge.lowering import Vocabulary
 from mlxbridge.lowering.expr import INT32, Var, reached
 
+# Conversion unrolls such layers instead.
+_MISSING = dict.fromkeys(("gru", "lstm", "rnn"), "FORMAT's public API has no recurrent op, and no loop")
+
 
 def may_overflow(x: Var) -> bool:
     """The bounds of an int32 that wraps are cut to the type's own."""
@@ -21,4 +24,4 @@ def _is_static(x: Var) -> bool:
     return all(earlier.op != "input" for earlier in reached([x]))
 
 
-VOCABULARY = Vocabulary("Core AI", objection=_objection)
+VOCABULARY = Vocabulary("Core AI", _MISSING, _objection)

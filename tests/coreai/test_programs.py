@@ -274,3 +274,9 @@ def test_random_program(monkeypatch, seed):
     monkeypatch.syspath_prepend(ROOT / "scripts")
     converted = importlib.import_module("fuzz_conversion").run_case(seed, "coreai")
     assert {segment.backend for segment in converted.plan.segments} <= {"coreai", "mlx"}
+
+
+@pytest.mark.parametrize("layer", [nn.RNN, nn.GRU, nn.LSTM])
+def test_recurrent_layers_are_unrolled(layer):
+    recurrent = mlxbridge.convert(layer(4, 8), mx.ones((2, 5, 4)), format="coreai", precision="float32")
+    assert recurrent.report.ok and not recurrent.plan.is_hybrid

@@ -1,0 +1,37 @@
+"""What `mlxbridge inspect` shows of an .aimodel. Nothing is compiled or run."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mlxbridge.coreai.asset import Asset
+from mlxbridge.errors import PackageError
+from mlxbridge.files import size_of
+
+
+def facts_of(package: Path, function: str) -> dict[str, Any]:
+    asset = Asset(package)
+    interfaces = asset.interfaces()
+    if function not in interfaces:
+        raise PackageError(f"{package} has no function {function!r}")
+    inputs, outputs, ops = interfaces[function]
+    work = asset.workload(function)
+    return {
+        "bytes": size_of(package),
+        **{
+            side: [{"name": x.name, "dtype": x.dtype.name, "shape": x.shape} for x in features]
+            for side, features in (("inputs", inputs), ("outputs", outputs))
+        },
+        "ops": Counter(ops),
+        "ops_are_those_of": list(interfaces),
+        "float16_share": work.in_float16 / work.multiplications if work.multiplications else None,
+    }
+
+
+def lines_of(facts: dict[str, Any]) -> Iterator[str]:
+    """What follows the line that counts the ops."""
+    if len(facts["ops_are_those_of"]) > 1:
+        yield f"Core AI counts the ops of all functions together: {', '.join(facts['ops_are_those_of'])}"
+    if facts["float16_share"] is not None:
+        yield f"{facts['float16_share']:.1%} of the multiplications are in float16"
