@@ -31,7 +31,7 @@ def facts_of(package: Path, function: str) -> dict[str, Any]:
 
 def lines_of(facts: dict[str, Any]) -> Iterator[str]:
     """What follows the line that counts the ops."""
-    if len(facts["ops_are_those_of"]) > 1:
-        yield f"Core AI counts the ops of all functions together: {', '.join(facts['ops_are_those_of'])}"
+    functions = ", ".join(facts["ops_are_those_of"])
+    yield f"That is Core AI's own count, for the whole file ({functions}), with the steps inside its ops"
     if facts["float16_share"] is not None:
         yield f"{facts['float16_share']:.1%} of the multiplications are in float16"
