@@ -1,11 +1,11 @@
 """Tells whether a call draws from MLX's global random state, and from which line."""
 
-import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+_MACHINERY = {Path(__file__).parents[1] / name for name in ("capture", "internals")}
 # The functions of `mx.random` that draw, each with the position of its key.
 SAMPLERS = {
     "bernoulli": 2,
@@ -28,7 +28,10 @@ def uses_global_state(name: str, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 def caller() -> str:
     """The file and line that called into capture."""
-    ours = Path(__file__).parent
-    frames = traceback.walk_stack(sys._getframe())
-    places = ((frame.f_code.co_filename, line) for frame, line in frames)
-    return next(f"{file}:{line}" for file, line in places if Path(file).parent != ours)
+    return innermost_place(traceback.extract_stack())
+
+
+def innermost_place(stack: Sequence[traceback.FrameSummary]) -> str:
+    """The last file and line outside capture's own machinery, or else nothing."""
+    frames = [frame for frame in stack if Path(frame.filename).parent not in _MACHINERY]
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""

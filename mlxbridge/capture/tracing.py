@@ -4,13 +4,13 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import mlx.core as mx
 
 from mlxbridge import op
 from mlxbridge.arrays import alias, as_list, evaluate
 from mlxbridge.capture.custom import CustomFunctions, Mode, NeedsMode
+from mlxbridge.capture.draws import innermost_place
 from mlxbridge.capture.intercept import intercepting, reaching_everywhere
 from mlxbridge.capture.modules import ModuleWatcher, differs
 from mlxbridge.capture.recorder import Recorder
@@ -214,9 +214,8 @@ def _guarding_state(recorder: Recorder | None) -> Iterator[None]:
 def _explain(error: Exception) -> None:
     """Raise a clearer error in place of MLX's, if it is one that tracing causes."""
     if isinstance(error, ValueError) and "[eval]" in str(error):
-        ours = Path(__file__).parent
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent != ours]
-        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        line = innermost_place(traceback.extract_tb(error.__traceback__))
+        place = f" at {line}" if line else ""
         raise NotStatic(
             f"The function reads the value of an array that depends on its inputs{place}. A program cannot "
             "hold Python control flow that depends on data: use mx.where, and leave out print and mx.eval."
