@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -9,8 +10,9 @@ import mlx.core as mx
 from mlxbridge.graph import Node, Value
 from mlxbridge.lowering import expr, integers
 from mlxbridge.lowering.expr import Bounds, Var
+from mlxbridge.lowering.packed import Palettized
 from mlxbridge.lowering.pairs import Complex, partwise
-from mlxbridge.lowering.table import COMPLEX_RULES, IN_MLX, RULES, Unsupported, Vocabulary
+from mlxbridge.lowering.table import COMPLEX_RULES, IN_MLX, RULES, Rule, Unsupported, Vocabulary
 
 Tensor = Var | Complex
 # The least and the greatest that an integer is proven, or assumed, to hold.
@@ -50,7 +52,9 @@ def lower_node(
     for value, x in zip(node.inputs, operands, strict=True):
         if isinstance(x, Var) and value.dtype in integers.WIDE and not _is_packed(node, x):
             integers.require_fit(x.bounds, value.dtype)
-    if (at := _WEIGHTS.get(node.op)) is not None and is_layer:
+    if "palette" in node.attrs:
+        rule = partial(_with_palette, rule)
+    elif (at := _WEIGHTS.get(node.op)) is not None and is_layer:
         weight = operands[at]
         if isinstance(weight, Var) and weight.is_constant and weight.is_float:
             operands[at] = replace(weight, is_weight=True)
@@ -58,9 +62,20 @@ def lower_node(
     results = results if isinstance(results, list) else [results]
     pairs = zip(results, node.outputs, strict=True)
     results = [partwise(_settled, y, value, floats, bounds.get(value)) for y, value in pairs]
-    if vocabulary.missing:
+    if vocabulary.missing or vocabulary.objection:
         _refuse_missing(results, operands, vocabulary)
     return results
+
+
+def _with_palette(rule: Rule, node: Node, *operands: Var, palette: Palettized, **attrs: Any) -> Var:
+    """The node's weight holds codes, which the rule may rearrange as it would the weight itself."""
+    at = _WEIGHTS.get(node.op, 1)
+    codes = replace(operands[at], is_weight=True)
+    y = rule(node, *operands[:at], codes, *operands[at + 1 :], **attrs)
+    for x in expr.reached([y], through=lambda x: x.serial >= codes.serial):
+        if x.is_weight and isinstance(x.data, mx.array):
+            x.data = replace(palette, codes=x.data)
+    return y
 
 
 def _refuse_missing(results: list[Tensor], operands: list[Tensor], vocabulary: Vocabulary) -> None:
@@ -71,6 +86,8 @@ def _refuse_missing(results: list[Tensor], operands: list[Tensor], vocabulary: V
     for x in expr.reached(parts(results), through=lambda x: x.serial > newest_operand):
         if x.op in vocabulary.missing:
             raise Unsupported(vocabulary.missing[x.op])
+        if vocabulary.objection and (reason := vocabulary.objection(x)):
+            raise Unsupported(reason)
 
 
 def _is_packed(node: Node, x: Var) -> bool:

@@ -9,7 +9,7 @@ from mlxbridge.graph import Node
 from mlxbridge.lowering import expr
 from mlxbridge.lowering.convolution import pointwise_convolution
 from mlxbridge.lowering.expr import Var
-from mlxbridge.lowering.packed import Packed
+from mlxbridge.lowering.packed import Grouped
 from mlxbridge.lowering.table import Unsupported, lowers
 
 # The largest Hadamard matrix that is written out, and the factor by which a larger one is split.
@@ -82,7 +82,7 @@ def _weight(dtype: str, *tables: Var, mode: str, **layout: int) -> Var:
         raise Unsupported("FORMAT has no quantised format with a scale for the whole tensor as well")
     rows = mx.broadcast_shapes(*(array.shape[:-1] for array in arrays))
     arrays = [mx.broadcast_to(array, (*rows, array.shape[-1])) for array in arrays]
-    packed = Packed(arrays[0], arrays[1], arrays[2] if mode == "affine" else None, mode=mode, **layout)
+    packed = Grouped(arrays[0], arrays[1], arrays[2] if mode == "affine" else None, mode=mode, **layout)
     weight = Var("const", packed.shape, dtype, data=packed, is_weight=True)
     return expr.broadcast(weight, (*tables[0].shape[:-1], packed.shape[-1]))
 

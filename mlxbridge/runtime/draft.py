@@ -18,6 +18,7 @@ from mlxbridge.precision.choices import choices
 from mlxbridge.precision.flow import Flow
 from mlxbridge.precision.trunk import in_float16, needs_float32
 from mlxbridge.runtime.signature import Call
+from mlxbridge.weights.packing import Packing
 
 
 @dataclass(frozen=True)
@@ -66,30 +67,32 @@ class Draft:
         self.bounds = refused.bounds
         return partition(self.graph, refused.reasons)
 
-    def lowered(self, precisions: Precisions) -> list[LoweredPiece]:
+    def lowered(self, precisions: Precisions, packing: Packing) -> list[LoweredPiece]:
         if self._is_whole:
             try:
-                return [self._lowered(Piece(self.graph), precisions)]
+                return [self._lowered(part, precisions, packing) for part in packing.parts(Piece(self.graph))]
             except Unsupported:
                 self._is_whole = False
         try:
-            return [self._lowered(piece, precisions) for piece in self.pieces]
+            parts = [part for piece in self.pieces for part in packing.parts(piece)]
+            return [self._lowered(part, precisions, packing) for part in parts]
         except Unsupported as refusal:
             raise ConversionError(self.format.vocabulary.explain(refusal)) from None
 
-    def _lowered(self, piece: Piece, precisions: Precisions) -> LoweredPiece:
+    def _lowered(self, piece: Piece, precisions: Precisions, packing: Packing) -> LoweredPiece:
         if piece.why:
             return LoweredPiece(piece, None, [])
         layers = self.flow.graph if piece.graph is self.graph else with_layers(piece.graph)
         graph, exponents = prepared(layers, precisions)
+        uncompressed = {node.output for node in self.excluded}
         lowered = lower(
-            graph,
+            packing.applied(graph, uncompressed),
             self.format.vocabulary,
             self.bounds,
             origins={y: Origin(number, exponents.get(y, 0)) for y, number in self.numbers.items()},
             in_order={node.output for node in self.choices.values()},
             images={x for x, spec in zip(self.graph.inputs, self.call.specs, strict=True) if spec.is_image},
-            uncompressed={node.output for node in self.excluded},
+            uncompressed=uncompressed,
         )
         return LoweredPiece(piece, lowered, [n for n in layers.nodes if n.output not in precisions.float16])
 

@@ -12,10 +12,11 @@ from mlxbridge.capture import trace
 from mlxbridge.coreml.runner import open_model
 from mlxbridge.coreml.tools import import_coremltools
 from mlxbridge.coreml.writer.package import relabel_package, write_package
-from mlxbridge.coreml.writer.tensors import Blob, WeightFile
+from mlxbridge.coreml.writer.tensors import WeightFile
 from mlxbridge.formats import Entry
 from mlxbridge.lowering import Vocabulary, lower
 from mlxbridge.precision import Precisions, prepared
+from mlxbridge.weights.blobs import Blob
 
 
 def written(path, **functions):

@@ -5,10 +5,11 @@ from typing import Any
 
 from mlxbridge.coreml.origins import name_of
 from mlxbridge.coreml.rules import legal_name
-from mlxbridge.coreml.writer.tensors import Blob, inline_message, type_message
+from mlxbridge.coreml.writer.tensors import inline_message, type_message
 from mlxbridge.coreml.writer.weights import ConstantOp, WeightStore
 from mlxbridge.lowering import Lowered, expr
 from mlxbridge.lowering.expr import Var
+from mlxbridge.weights.blobs import Blob
 
 OPSET = "CoreML8"
 

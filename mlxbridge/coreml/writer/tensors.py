@@ -1,17 +1,12 @@
 """Constants as Core ML stores them: in the program when they are small, and else in the weight file."""
 
-import hashlib
 import math
 import struct
-from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, BinaryIO
 
-import mlx.core as mx
-import numpy as np
-
-from mlxbridge.arrays import host_view
 from mlxbridge.coreml.tools import schema
+from mlxbridge.weights.blobs import Blob
 
 # The name in MIL's schema, and the code in a weight file.
 _TYPES = {
@@ -25,7 +20,6 @@ _TYPES = {
     "uint6": ("UINT6", 13),
     "int32": ("INT32", 14),
 }
-NUMPY_TYPES = {"bool": np.bool_, "fp16": np.float16, "fp32": np.float32, "int32": np.int32}
 _LIST_FIELDS = {"bool": "bools", "string": "strings", "fp32": "floats", "int32": "ints"}
 
 WEIGHT_FILE = "weights/weight.bin"
@@ -36,45 +30,6 @@ _FILE_HEADER = struct.Struct("<II56x")
 _FILE_VERSION = 2
 _BLOB_HEADER = struct.Struct("<IIQQQ32x")
 _SENTINEL = 0xDEADBEEF
-# Elements converted at a time, so that temporaries stay in the cache.
-_CHUNK = 1 << 16
-
-
-@dataclass(frozen=True)
-class Blob:
-    """`data` is in C order. Values narrower than a byte are packed, from each byte's lowest bit."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    data: np.ndarray
-
-    @classmethod
-    def of(cls, values: Any, dtype: str) -> "Blob":
-        with np.errstate(over="ignore"):
-            data = np.asarray(values, NUMPY_TYPES.get(dtype), order="C")
-        return cls(dtype, data.shape, data)
-
-    @cached_property
-    def digest(self) -> bytes:
-        return hashlib.sha256(self.data.data).digest()
-
-
-def converted(x: mx.array, dtype: str) -> Blob:
-    source = host_view(x)
-    if x.dtype != mx.bfloat16:
-        return Blob.of(source, dtype)
-    bits, table = source.reshape(-1), _bfloat16_table(dtype)
-    values = np.empty(bits.size, table.dtype)
-    for start in range(0, bits.size, _CHUNK):
-        table.take(bits[start : start + _CHUNK], out=values[start : start + _CHUNK], mode="wrap")
-    return Blob(dtype, source.shape, values.reshape(source.shape))
-
-
-@cache
-def _bfloat16_table(dtype: str) -> np.ndarray:
-    """Looking values up is several times faster than NumPy's or MLX's conversion to float16 on a CPU."""
-    with np.errstate(invalid="ignore"):
-        return Blob.of((np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32), dtype).data
 
 
 @lru_cache(maxsize=4096)

@@ -1,19 +1,19 @@
-"""Chooses the form in which each constant is stored, once for all the functions of a package."""
+"""Stores each constant once, for all the functions of a package."""
 
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import host_view
-from mlxbridge.coreml.writer.compression import SMALLEST_COMPRESSED, Encoding, compressed, kept
-from mlxbridge.coreml.writer.tensors import NUMPY_TYPES, WeightFile, converted
+from mlxbridge.coreml.writer.tensors import WeightFile
 from mlxbridge.formats import WeightReport
 from mlxbridge.lowering.expr import Var
 from mlxbridge.lowering.packed import Packed
+from mlxbridge.weights.blobs import NUMPY_TYPES
+from mlxbridge.weights.encodings import Encoding, dense, encoding_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,24 +37,19 @@ class WeightStore:
         assert data is not None
         sources = data.arrays if isinstance(data, Packed) else [data]
         views = [host_view(source) for source in sources]
-        compress = self._compression not in (None, "keep") and x.is_weight and x.size >= SMALLEST_COMPRESSED
-        key = x.dtype, x.shape, compress, *(str(source.dtype) for source in sources), *map(_identity, views)
+        is_weight = x.is_weight and self._compression == "int8"
+        key = x.dtype, x.shape, is_weight, *(str(source.dtype) for source in sources), *map(_identity, views)
         if key not in self._seen:
-            self._seen[key] = self._encoded(x, data, compress, channel_axis), views
+            encoding = encoding_of(x, self._compression, channel_axis)
+            self._seen[key] = self._counted(encoding, x) if encoding else self._whole(x), views
         return self._seen[key][0]
 
     def report(self) -> WeightReport:
         size = self._file.stored_bytes
         return WeightReport(self._compression, size, size + self._saved_bytes, self._error)
 
-    def _encoded(self, x: Var, data: mx.array | Packed, compress: bool, channel_axis: int) -> ConstantOp:
-        # Quantised weights are otherwise expanded, since the Neural Engine cannot run a scale per group.
-        if isinstance(data, Packed) and self._compression == "keep" and (encoding := kept(data, x.dtype)):
-            return self._counted(encoding, x)
-        tensor = converted(data.dense() if isinstance(data, Packed) else data, x.dtype)
-        encoding = compressed(tensor, str(self._compression), channel_axis) if compress else None
-        if encoding:
-            return self._counted(encoding, x)
+    def _whole(self, x: Var) -> ConstantOp:
+        tensor = dense(x)
         key = tensor.dtype, tensor.shape, tensor.digest
         if key not in self._plain:
             self._plain[key] = ConstantOp("const", {"val": self._file.message(tensor)})

@@ -76,6 +76,11 @@ def _check_sources(functions: Mapping[str, Function], segments: list[PackageSegm
             f"this is a {format.vocabulary.title} program: save it as {target.stem}{format.suffix}, "
             f'or convert it again with format="{wanted}"'
         )
+    if target.suffix != BUNDLE_SUFFIX and len({segment.package for segment in segments}) > 1:
+        raise ConversionError(
+            f"An {target.suffix} cannot hold a program in several parts. "
+            f"Save it as a bundle, {target.with_suffix(BUNDLE_SUFFIX)}."
+        )
     if changed := [segment.package for segment in segments if not segment.is_unchanged()]:
         raise MLXBridgeError(f"{changed[0]} has changed since the program read it: load or convert it again")
 

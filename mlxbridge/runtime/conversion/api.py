@@ -2,17 +2,16 @@
 
 import math
 import re
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from mlxbridge.formats import Compression, ComputeUnits, Opening
-from mlxbridge.precision import Precisions
-from mlxbridge.precision.ranges import from_weights
 from mlxbridge.runtime.bundle import manifest
-from mlxbridge.runtime.conversion.build import Settings, build
-from mlxbridge.runtime.conversion.verified import LOSSY_TOLERANCE, is_lossy, verified
+from mlxbridge.runtime.conversion.build import Settings
+from mlxbridge.runtime.conversion.compression import CALIBRATED, is_lossy, remark
+from mlxbridge.runtime.conversion.unverified import unverified
+from mlxbridge.runtime.conversion.verified import LOSSY_TOLERANCE, verified
 from mlxbridge.runtime.draft import Draft, check_paths
 from mlxbridge.runtime.formats import FORMATS, FormatName
 from mlxbridge.runtime.options import TOLERANCES, Metric, Precision, Progress, check_option
@@ -49,7 +48,7 @@ def convert(
         tolerance: The largest error to accept, as a share of an output's size. By default 0.01 for float16,
             0.001 for float32, and 0.5 after lossy compression.
         examples: More calls of the same shapes, each a tuple of arguments or a dict of them by name. The
-            worst decides.
+            worst decides. "palette4" and "palette6" are also calibrated on them.
         metric: `metric(got, want)` gives your own error for the program's result and MLX's. On the examples
             it is held to `tolerance` in place of the largest difference.
         keep_float32: Paths of modules to keep in float32, such as "encoder.layers.2".
@@ -103,6 +102,8 @@ def convert_functions(
     format: FormatName = "coreml",
     compute_units: ComputeUnits = "auto",
     progress: Progress | None = None,
+    calibration: Example | None = None,
+    part_size: int | None = None,
 ) -> Program:
     """Convert several functions, or sizes of one, into one package with one copy of their weights.
 
@@ -110,6 +111,10 @@ def convert_functions(
         examples: An `Example` for each function, by name. The first is the package's default.
         precision, verify, tolerance, metric, keep_float32: As in `convert`.
         compression, metadata, format, compute_units, progress: Likewise.
+        calibration: Calls to fit "palette4" or "palette6" to, in place of the functions' own examples. Its
+            function may be another that has the same weights, and is not converted.
+        part_size: The most bytes in one package. A larger program is split between modules into several,
+            and is saved as a bundle.
 
     Returns:
         A program. A call runs the first function that its arguments fit, and `program[name]` picks one.
@@ -125,7 +130,13 @@ def convert_functions(
     check_option("compute_units", compute_units, ComputeUnits)
     if compression is not None:
         check_option("compression", compression, Compression)
-    _check(examples, tolerance, metric, keep_float32, metadata or {}, verify)
+    _check(examples, tolerance, metric, keep_float32, metadata or {})
+    if not verify and (metric or (compression not in CALIBRATED and _has_more_calls(examples))):
+        raise ValueError("examples and metric are for verification, which verify=False turns off")
+    if calibration is not None and compression not in CALIBRATED:
+        raise ValueError('calibration is for compression="palette4" or "palette6"')
+    if part_size is not None and part_size < 1:
+        raise ValueError(f"part_size must be a positive number of bytes, not {part_size}")
     progress = progress or (lambda stage: None)
     default = LOSSY_TOLERANCE if is_lossy(compression) else TOLERANCES[precision]
     settings = Settings(
@@ -134,6 +145,8 @@ def convert_functions(
         default if tolerance is None else tolerance,
         compression,
         Opening(compute_units),
+        part_size,
+        calibration,
     )
     settings.format.require(compression)
     progress("Tracing")
@@ -145,25 +158,13 @@ def convert_functions(
     if verify:
         program = verified(drafts, settings, tolerance, metric, progress)
     else:
-        progress("Writing")
-        precisions = {
-            name: Precisions(d.float16, from_weights(d.flow) if d.float16 else {})
-            for name, d in drafts.items()
-        }
-        program = build(drafts, precisions, settings)
-        for function in program.functions.values():
-            function.is_lossy = any(weights.error for weights in program.weights)
-    if compression and all(weights.stored_bytes == weights.dense_bytes for weights in program.weights):
-        what = (
-            "quantised weights"
-            if compression == "keep"
-            else "layer with 2,048 weights or more outside float32 ops"
-        )
-        note = f'compression="{compression}" changed nothing, as the function has no {what}.'
-        warnings.warn(note, stacklevel=2)
-        if program.report is not None:
-            program.report.notes.append(note)
+        program = unverified(drafts, settings, progress)
+    remark(program, drafts, settings)
     return replace(program, metadata=dict(metadata or {}))
+
+
+def _has_more_calls(examples: Mapping[str, Example]) -> bool:
+    return any(len(example.examples) for example in examples.values())
 
 
 def _check(
@@ -172,7 +173,6 @@ def _check(
     metric: Metric | None,
     keep_float32: Collection[str],
     metadata: Mapping[str, str],
-    verify: bool,
 ) -> None:
     if not examples or not all(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) for name in examples):
         raise ValueError(f"functions need names of letters, digits and underscores, not {list(examples)}")
@@ -180,8 +180,6 @@ def _check(
         raise ValueError(f"tolerance must be finite and not negative, not {tolerance}")
     if metric is not None and not callable(metric):
         raise TypeError(f"metric must be a function of two results, not {type(metric).__name__}")
-    if not verify and (metric or any(len(example.examples) for example in examples.values())):
-        raise ValueError("examples and metric are for verification, which verify=False turns off")
     if isinstance(keep_float32, str) or not all(isinstance(path, str) for path in keep_float32):
         raise TypeError(
             f'keep_float32 must be a list of module paths, such as ["layers.0"], not {keep_float32!r}'

@@ -15,7 +15,10 @@ from mlxbridge.runtime.options import Precision
 from mlxbridge.runtime.plan import MLXSegment, PackageSegment, Plan
 from mlxbridge.runtime.program import Program
 from mlxbridge.runtime.scratch import Scratch
+from mlxbridge.runtime.signature import Example
 from mlxbridge.runtime.trees import Spec
+from mlxbridge.weights.packing import Packing
+from mlxbridge.weights.palettes import Palettes
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Settings:
     tolerance: float
     compression: Compression | None = None
     opening: Opening = field(default_factory=Opening)
+    part_size: int | None = None
+    calibration: Example | None = None
+    palettes: Palettes = field(default_factory=dict)
 
 
 def build(drafts: Mapping[str, Draft], precisions: Mapping[str, Precisions], settings: Settings) -> Program:
@@ -32,12 +38,17 @@ def build(drafts: Mapping[str, Draft], precisions: Mapping[str, Precisions], set
     scratch = Scratch()
     functions: dict[str, Function] = {}
     packages: dict[Path, dict[str, Entry]] = {}
+    graphs, width = (
+        [draft.flow.graph for draft in drafts.values()],
+        2 if settings.precision == "float16" else 4,
+    )
+    packing = Packing.of(graphs, settings.palettes, settings.part_size, width, settings.compression)
     for name, draft in drafts.items():
-        pieces = draft.lowered(precisions[name])
+        pieces = draft.lowered(precisions[name], packing)
         function = functions[name] = _function(name, draft, pieces, settings, scratch)
         names = {i: spec.name for i, spec in enumerate(function.inputs)}
         names.update(zip(function.plan.outputs, (spec.name for spec in function.outputs), strict=True))
-        labels = () if function.plan.is_hybrid else function.signature.labels
+        labels = function.signature.labels if len(pieces) == 1 else ()
         for piece, segment in zip(pieces, function.plan.segments, strict=True):
             if piece.lowered and segment.package:
                 inputs = [names.get(number, f"tensor_{number}") for number in segment.reads]

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mlxbridge.errors import ConversionError
-from mlxbridge.formats import Compression
 from mlxbridge.runtime.conversion.build import Settings, build
+from mlxbridge.runtime.conversion.compression import is_lossy, with_palettes
 from mlxbridge.runtime.conversion.tuning import Tuner
 from mlxbridge.runtime.draft import Draft
 from mlxbridge.runtime.function import Function
@@ -19,10 +19,6 @@ from mlxbridge.runtime.verification.divergence import first_divergence
 LOSSY_TOLERANCE = 0.5
 # A later verification, on other inputs, may find this many times the error that was measured.
 _SPREAD = 2.5
-
-
-def is_lossy(compression: Compression | None) -> bool:
-    return compression not in (None, "keep")
 
 
 def verified(
@@ -44,16 +40,23 @@ def verified(
     program, outcomes = _tuned(tuners, exact, progress)
     reports = _reports(program, tuners, outcomes, exact.tolerance)
     if exact is not settings:
+        settings = with_palettes(drafts, settings, progress)
         progress("Compressing")
         compressed = build(drafts, {name: tuner.precisions for name, tuner in tuners.items()}, settings)
-        if any(weights.error for weights in compressed.weights):
-            for name, tuner in tuners.items():
-                compressed[name].limits = program[name].limits
+        is_exact = not any(weights.error for weights in compressed.weights)
+        for name, tuner in tuners.items():
+            compressed[name].limits = program[name].limits
+            if is_exact:
+                compressed[name].tolerance = exact.tolerance
+                outcomes[name] = [
+                    tuner.checker.judge(compressed[name], t, exact.tolerance) for t in tuner.trials
+                ]
+            else:
                 outcomes[name] = _with_loss(compressed[name], tuner, settings)
-            program = compressed
-            reports = _reports(program, tuners, outcomes, exact.tolerance if metric else settings.tolerance)
-        else:
-            program.weights = compressed.weights
+        program = compressed
+        reports = _reports(
+            program, tuners, outcomes, exact.tolerance if metric or is_exact else settings.tolerance
+        )
     for name, function in program.functions.items():
         if metric or function.is_lossy:
             # What a later verification, which has no metric, is to hold the function to.
