@@ -27,7 +27,9 @@ def refuse(options: Namespace, why: str, *names: str) -> None:
 
 
 def add_package(parser: ArgumentParser) -> None:
-    parser.add_argument("package", type=lambda text: Path(text).expanduser(), help=".mlpackage or .mlxbridge")
+    parser.add_argument(
+        "package", type=lambda text: Path(text).expanduser(), help=".mlpackage, .aimodel or .mlxbridge"
+    )
 
 
 def add_source(parser: ArgumentParser) -> None:

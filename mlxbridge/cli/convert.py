@@ -1,4 +1,4 @@
-"""Convert a model to Core ML, and verify what was written."""
+"""Convert a model to Core ML or Core AI, and verify what was written."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
@@ -20,7 +20,13 @@ _MOST_EXAMPLE_TOKENS = 1 << 16
 def add_arguments(parser: ArgumentParser) -> None:
     add_source(parser)
     parser.add_argument(
-        "-o", "--output", metavar="PATH", help=".mlpackage or .mlxbridge (default: the source's name)"
+        "-o",
+        "--output",
+        metavar="PATH",
+        help=".mlpackage, .aimodel or .mlxbridge (default: the source's name)",
+    )
+    parser.add_argument(
+        "--format", choices=("coreml", "coreai"), help="by default coreai for an .aimodel, and else coreml"
     )
     parser.add_argument("--precision", choices=("float16", "float32"), default="float16")
     parser.add_argument(
@@ -80,12 +86,15 @@ def run(options: Namespace) -> int:
     from mlxbridge.formats import Compression
     from mlxbridge.lm.tokenizer_files import check_tokenizer_destination, save_tokenizer
     from mlxbridge.runtime import check_destination
+    from mlxbridge.runtime.formats import DEFAULT, FORMATS, format_for
 
     if options.compress not in (None, *get_args(Compression)):
         raise ValueError(f"--compress takes {', '.join(get_args(Compression))}, not {options.compress!r}")
     function = is_function(options.source)
     name = Path(options.source).stem if function else Path(options.source).absolute().name
-    target = check_destination(options.output or f"{name}.mlpackage")
+    target = check_destination(options.output or f"{name}{FORMATS.get(options.format, DEFAULT).suffix}")
+    format = format_for(target, options.format)
+    FORMATS[format].require(options.compress)
     ships_tokenizer = not function and not options.seq_len
     if ships_tokenizer:
         check_tokenizer_destination(target)
@@ -98,6 +107,7 @@ def run(options: Namespace) -> int:
             metric=options.metric and load_attribute(options.metric),
             keep_float32=options.keep_float32,
             compression=options.compress,
+            format=format,
             compute_units=options.compute_units,
             progress=stage,
         )

@@ -43,13 +43,21 @@ def _function(function: Any, options: Namespace) -> Facts:
         "loss": function.loss,
         "inputs": _arrays(function.inputs),
         "outputs": _arrays(function.outputs),
-        "segments": [
-            _native(segment, options)
-            if segment.backend == "coreml"
-            else {"backend": "mlx", "why": segment.why, "ops": Counter(segment.ops)}
-            for segment in function.plan.segments
-        ],
+        "segments": [_segment(segment, options) for segment in function.plan.segments],
     }
+
+
+def _segment(segment: Any, options: Namespace) -> Facts:
+    from mlxbridge.coreai.facts import facts_of
+
+    if segment.backend == "coreml":
+        return _native(segment, options)
+    facts = (
+        {"ops": Counter(segment.ops)}
+        if segment.backend == "mlx"
+        else facts_of(segment.package, segment.function)
+    )
+    return {"backend": segment.backend, "why": segment.why, **facts}
 
 
 def _arrays(arrays: Any) -> list[Facts]:
@@ -96,6 +104,9 @@ def _compute_plan(package: Any, function: Any, options: Namespace) -> Facts:
 
 
 def _lines(facts: Facts) -> Iterator[str]:
+    from mlxbridge.coreai.facts import lines_of
+    from mlxbridge.runtime.report import RUNNERS
+
     yield f"{facts['path']}: {megabytes(facts['bytes'])}"
     yield from (f"  {key}: {value[:80]}" for key, value in sorted(facts["metadata"].items()))
     for name, function in facts["functions"].items():
@@ -116,10 +127,13 @@ def _lines(facts: Facts) -> Iterator[str]:
             if segment["backend"] == "mlx":
                 yield f"  Segment {number} runs in MLX: {segment['why']}"
             else:
-                yield f"  Segment {number} runs in Core ML ({megabytes(segment['bytes'])})"
+                runner = RUNNERS[segment["backend"]]
+                yield f"  Segment {number} runs in {runner} ({megabytes(segment['bytes'])})"
             yield f"    {sum(segment['ops'].values())} ops: {_counts(segment['ops'])}"
             if segment["backend"] == "coreml":
                 yield from _device_lines(segment)
+            elif segment["backend"] == "coreai":
+                yield from (f"    {line}" for line in lines_of(segment))
 
 
 def _array_lines(arrays: list[Facts]) -> Iterator[str]:
