@@ -1,8 +1,10 @@
 """Watches the modules that a traced function calls: their paths, and what they do to their own state."""
 
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any
 
@@ -29,6 +31,11 @@ class ModuleWatcher:
         self._recorder = recorder
         self._frames: list[FrameType] = []
         self._paths: dict[int, str] = {}
+        # Held, so that no other module comes to have the id of one of their parts.
+        self._models: list[nn.Module] = []
+        self._adopted: set[int] = set()
+        # The frames that were running before the function was called.
+        self._outside: set[FrameType] = set()
         self._saved: list[tuple[nn.Module, dict[str, Any], dict[str, mx.array]]] = []
         self._ran: dict[int, nn.Module] = {}
         # Modules given new weights, and whether that was after their last run, as by an optimiser.
@@ -42,12 +49,14 @@ class ModuleWatcher:
     def watching(self) -> Iterator[None]:
         """On exit, no module is left with an array that depends on the trace's placeholders."""
         previous = sys.getprofile()
+        self._outside = set(_stack(sys._getframe()))
         sys.setprofile(self._on_event)
         try:
             yield
         finally:
             # Before Python 3.12, cProfile's hook is not callable and must reinstall itself.
             previous.enable() if hasattr(previous, "enable") else sys.setprofile(previous)  # type: ignore[union-attr]
+            self._outside = set()
             self._restore()
 
     def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
@@ -68,8 +77,8 @@ class ModuleWatcher:
 
     def _on_method(self, module: nn.Module, frame: FrameType, arguments: dict[str, Any]) -> None:
         name = frame.f_code.co_name
-        if id(module) not in self._paths and (name in _METHODS or _is_users_method(module, name)):
-            self._adopt(module)
+        if id(module) not in self._adopted and (name in _METHODS or _is_users_method(module, name)):
+            self._adopt(module, frame)
         if name == "update":
             self._updated.update({id(m): id(m) in self._ran for m in module.modules()})
         elif name == "__call__" or frame.f_code is getattr(type(module).__call__, "__code__", None):
@@ -80,13 +89,23 @@ class ModuleWatcher:
                 self._frames.append(frame)
                 self._recorder.enter(Scope(self._paths[id(module)], self._recorder.scope.float32), arguments)
 
-    def _adopt(self, root: nn.Module) -> None:
-        # Paths start at the first module. Any other that stands alone is known by its class.
-        prefix = type(root).__name__ if self._paths else ""
+    def _name(self, module: nn.Module, frame: FrameType) -> None:
+        """Paths start at the first model. Any other that stands alone is known by its class."""
+        callers = takewhile(lambda caller: caller not in self._outside, _stack(frame))
+        model = _largest_owner(module, (x for x in _modules_in(callers) if id(x) not in self._paths))
+        prefix = type(model).__name__ if self._paths else ""
+        for path, part in model.named_modules():
+            self._paths.setdefault(id(part), f"{prefix}.{path}".strip("."))
+        self._models.append(model)
+
+    def _adopt(self, root: nn.Module, frame: FrameType) -> None:
+        if id(root) not in self._paths:
+            self._name(root, frame)
         weights: list[mx.array] = []
         for path, module in root.named_modules():
-            if id(module) not in self._paths:
-                self._paths[id(module)] = f"{prefix}.{path}".strip(".")
+            if id(module) not in self._adopted:
+                self._adopted.add(id(module))
+                self._paths.setdefault(id(module), f"{self._paths[id(root)]}.{path}".strip("."))
                 arrays = {key: alias(x) for key, x in module.items() if isinstance(x, mx.array)}
                 self._saved.append((module, dict(module), arrays))
                 weights += arrays.values()
@@ -113,6 +132,23 @@ class ModuleWatcher:
                 # As after `self.total += x`, which changes the very array that the module held.
                 if not _evaluates(entries[key]) and _evaluates(old):
                     entries[key][...] = old
+
+
+def _stack(frame: FrameType) -> Iterator[FrameType]:
+    return (caller for caller, _ in traceback.walk_stack(frame))
+
+
+def _modules_in(frames: Iterable[FrameType]) -> Iterator[nn.Module]:
+    """Those that their variables hold."""
+    for frame in frames:
+        held = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+        yield from (x for x in held if isinstance(x, nn.Module))
+
+
+def _largest_owner(module: nn.Module, others: Iterable[nn.Module]) -> nn.Module:
+    """The model of which a function calls a part, as in `model.encoder(x)`; or else the module itself."""
+    owners = [x for x in others if any(part is module for part in x.modules())]
+    return max([module, *owners], key=lambda owner: len(owner.modules()))
 
 
 def _is_users_method(module: nn.Module, name: str) -> bool:

@@ -25,8 +25,8 @@ def run_precisely(node: Node, operands: Sequence[mx.array]) -> list[mx.array]:
     # A GPU may round the operands of a float32 matrix product.
     with mx.stream(mx.cpu), np.errstate(all="ignore"):
         wide = [x.astype(_wide_dtype(x.dtype)) for x in operands]
-        if outputs[0].dtype == mx.float32 and (product := _product(node, wide)) is not None:
-            return [mx.array(np.ascontiguousarray(product).reshape(node.output.shape))]
+        if outputs[0].dtype == mx.float32 and (result := _in_numpy(node, wide)) is not None:
+            return [mx.array(np.ascontiguousarray(result).reshape(node.output.shape))]
         results = run_checked(replace(node, outputs=outputs), wide)
     evaluate(results)
     return results
@@ -36,8 +36,13 @@ def _wide_dtype(dtype: mx.Dtype) -> mx.Dtype:
     return mx.float32 if dtype in HALVES else dtype
 
 
-def _product(node: Node, operands: Sequence[mx.array]) -> np.ndarray | None:
-    """The common products in NumPy, whose BLAS on Linux is many times faster than MLX's."""
+def _in_numpy(node: Node, operands: Sequence[mx.array]) -> np.ndarray | None:
+    """The common products and softmax, at which NumPy on Linux is many times faster than MLX."""
+    if node.op == "Softmax":
+        scores = np.asarray(operands[0])
+        weights = scores - scores.max(-1, keepdims=True)
+        np.exp(weights, out=weights)
+        return np.divide(weights, weights.sum(-1, keepdims=True), out=weights)
     if node.op == "Linear":
         x, weight, *bias = map(np.asarray, operands)
         return sum(bias, x.reshape(-1, x.shape[-1]) @ weight.T)

@@ -282,6 +282,17 @@ def test_a_training_step_is_refused_and_leaves_the_weights():
     assert layer.weight.tolist() == before
 
 
+def test_paths_start_at_the_model_of_which_a_function_calls_parts():
+    model = nn.Sequential(nn.Sequential(nn.Linear(64, 4)), nn.Linear(4, 2), nn.Linear(2, 2))
+
+    def apply(layer, x):
+        return layer(x)
+
+    graph = trace(lambda x: apply(model.layers[1], model.layers[0](x)), X)
+    assert [node.path for node in graph.nodes] == ["layers.0.layers.0", "layers.1"]
+    assert [node.path for node in trace(model.layers[0], X).nodes] == ["layers.0"]
+
+
 def test_paths_from_a_method_and_from_separate_modules():
     class Model(nn.Module):
         def __init__(self):
