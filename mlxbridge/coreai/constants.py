@@ -2,21 +2,25 @@
 
 from collections.abc import Iterable
 
-import mlx.core as mx
 import numpy as np
 import xxhash
 
 from mlxbridge.coreai.ops import DTYPES, Value, ai
+from mlxbridge.coreai.vocabulary import narrow_codes
 from mlxbridge.formats import Compression, WeightReport
 from mlxbridge.lowering import Lowered, expr
 from mlxbridge.lowering.expr import Var
-from mlxbridge.lowering.packed import Packed
+from mlxbridge.weights.blobs import Blob
+from mlxbridge.weights.encodings import PALETTE, Encoding, dense, encoding_of
 
 
 class Constants:
     def __init__(self, functions: Iterable[Lowered], compression: Compression | None) -> None:
         self._compression = compression
-        self._sizes: dict[bytes, int] = {}
+        self._digests: set[bytes] = set()
+        self._stored_bytes = 0
+        self._saved_bytes = 0
+        self._error = 0.0
         ops = (x for lowered in functions for x in expr.reached(lowered.outputs))
         self._table_shapes = {x.x.shape for x in ops if x.op == "gather" and x.x.is_constant}
 
@@ -25,20 +29,45 @@ class Constants:
 
         One that may also be an embedding stays as that is, to be stored once.
         """
-        return weight.dtype == "fp32" and weight.shape not in self._table_shapes
+        return weight.dtype == "fp32" and not self._compression and weight.shape not in self._table_shapes
 
-    def value(self, x: Var, transposed: bool = False) -> Value:
-        data = x.data.dense() if isinstance(x.data, Packed) else x.data
-        assert data is not None
-        host = np.asarray(data.astype(mx.float32) if data.dtype == mx.bfloat16 else data)
-        with np.errstate(over="ignore"):
-            return self._stored(np.asarray(host.T if transposed else host, DTYPES[x.dtype], order="C"))
+    def transposed(self, weight: Var) -> Value:
+        return self._stored(np.ascontiguousarray(dense(weight).data.T))
+
+    def value(self, x: Var, channel_axis: int = 0) -> Value:
+        encoding = encoding_of(x, self._compression, channel_axis)
+        if encoding is None:
+            return self._stored(dense(x).data)
+        before = self._stored_bytes
+        value = self._expanded(encoding)
+        if added := self._stored_bytes - before:
+            self._saved_bytes += x.size * np.dtype(DTYPES[x.dtype]).itemsize - added
+        self._error = max(self._error, encoding.error)
+        return value
 
     def report(self) -> WeightReport:
-        size = sum(self._sizes.values())
-        return WeightReport(self._compression, size, size, 0.0)
+        size = self._stored_bytes
+        return WeightReport(self._compression, size, size + self._saved_bytes, self._error)
+
+    def _expanded(self, part: Blob | Encoding) -> Value:
+        if isinstance(part, Blob):
+            if part.data.size != np.prod(part.shape):
+                raise narrow_codes(f"weights of {part.dtype}")
+            return self._stored(part.data.reshape(part.shape))
+        if part.op == PALETTE:
+            indices, table = self._expanded(part.parts["indices"]), self._expanded(part.parts["lut"])
+            return ai.lut_to_dense(indices, table, np.array(0, np.int16))
+        codes = self._expanded(part.parts["data"])
+        scale, offset = part.parts["scale"], part.parts.get("offset")
+        assert isinstance(scale, Blob) and not isinstance(offset, Encoding)
+        # Core AI's offset before the scale is one of the codes, so ours is added after it.
+        bias = np.zeros_like(scale.data) if offset is None else self._stored(-offset.data * scale.data)
+        zeros = np.zeros(scale.shape, codes.type.dtype.numpy)
+        return ai.blockwise_shift_scale(codes, self._expanded(scale), zeros, bias)
 
     def _stored(self, array: np.ndarray) -> Value:
-        self._sizes[xxhash.xxh3_128_digest(array.data)] = array.nbytes
+        if (digest := xxhash.xxh3_128_digest(array.data)) not in self._digests:
+            self._digests.add(digest)
+            self._stored_bytes += array.nbytes
         # The public API makes constants only as the operands of ops. The compiler drops this cast.
         return ai.cast(array, ai.TensorType(array.shape, array.dtype))

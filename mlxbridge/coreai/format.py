@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mlxbridge.coreai import library, runner
 from mlxbridge.coreai.asset import HASH, METADATA, PROGRAM, Asset
-from mlxbridge.coreai.vocabulary import VOCABULARY
+from mlxbridge.coreai.vocabulary import VOCABULARY, narrow_codes
 from mlxbridge.coreai.workload import workload
 from mlxbridge.errors import ConversionError
 from mlxbridge.formats import Compression, Entry, Interface, Model, Opening, WeightReport
@@ -26,8 +26,8 @@ class CoreAI:
 
     def require(self, compression: Compression | None) -> None:
         library.require()
-        if compression:
-            raise ConversionError("Core AI's weights cannot be compressed")
+        if compression in ("palette4", "palette6"):
+            raise narrow_codes(str(compression))
 
     def write(
         self, path: Path, functions: Mapping[str, Entry], compression: Compression | None

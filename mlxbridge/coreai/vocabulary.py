@@ -1,10 +1,18 @@
 """What Core AI cannot run, and so stays in MLX."""
 
+from mlxbridge.errors import ConversionError
 from mlxbridge.lowering import Vocabulary
 from mlxbridge.lowering.expr import INT32, Var, reached
 
 # Conversion unrolls such layers instead.
 _MISSING = dict.fromkeys(("gru", "lstm", "rnn"), "FORMAT's public API has no recurrent op, and no loop")
+
+
+def narrow_codes(what: str) -> ConversionError:
+    return ConversionError(
+        f"Core AI's public API cannot pack codes of under eight bits, so it cannot store {what}: "
+        'use compression="int8" or "palette8", or format="coreml"'
+    )
 
 
 def may_overflow(x: Var) -> bool:

@@ -96,7 +96,10 @@ class _Body:
                 del inputs["bias"]
             if self._constants.is_transposed(weight):
                 del inputs["weight"]
-                arguments.update(weight=self._constants.value(weight, transposed=True), is_transposed=True)
+                arguments.update(weight=self._constants.transposed(weight), is_transposed=True)
+        if x.op == "conv_transpose":
+            _, weight = x.operands()
+            self._values[weight] = self._constants.value(weight, channel_axis=1)
         for name, given in inputs.items():
             arguments[name] = (
                 [*map(self._operand, given)] if isinstance(given, tuple) else self._operand(given)

@@ -47,6 +47,24 @@ def test_the_one_quotient_that_overflows(on_integers):
     assert on_integers(np.full(6, LOW), np.full(6, -1))[0].tolist() == [LOW] * 6
 
 
+def test_a_scattered_product_that_may_overflow_stays_in_mlx():
+    def multiplied(x):
+        return x.at[mx.array(PLACES)].multiply(x)
+
+    x = mx.full(6, 123_456_789)
+    program = converted(multiplied, x)
+    assert "crashes if a scattered product" in str(program.plan)
+    assert mx.array_equal(program(x), multiplied(x))
+
+
+def test_a_sum_that_the_compiler_works_out_itself_wraps():
+    def total(x):
+        return mx.cummin(x, axis=0, inclusive=False).sum()
+
+    x = mx.ones((1, 8), mx.int32)
+    assert converted(total, x)(x).item() == total(x).item() == -8
+
+
 @pytest.mark.parametrize("index", [3, 10**9, HIGH - 1, -4, -5, LOW])
 @pytest.mark.parametrize(
     "fn",
