@@ -2,7 +2,8 @@
 
 python scripts/fuzz_conversion.py --cases 5000 [--mode unseen] [--format coreai]
 
-The default mode draws from every op. The other judges float16 on inputs unlike the example.
+The default mode draws from every op. "unseen" judges float16 on inputs unlike the example. "extremes"
+looks for values that crash a runtime, which would end this script.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from random_steps import RECIPES
 
 import mlxbridge
 from mlxbridge.coreml.runner import SimulatorWarning
+from mlxbridge.lowering import integers
 from mlxbridge.runtime.formats import FORMATS
 
 _FLOAT16_TOLERANCE = 2e-2
@@ -55,7 +57,36 @@ def _placed(seed: int, format: str) -> Counter[str]:
     return Counter(["right, with an MLX segment" if is_hybrid else "right, all in one package"])
 
 
-MODES = {"ops": _placed, "unseen": unseen_inputs.run_case}
+def _with_extremes(x: mx.array, random: np.random.Generator) -> mx.array:
+    if x.dtype == mx.bool_:
+        return x
+    if mx.issubdtype(x.dtype, mx.integer):
+        low, high = integers.carried(x.dtype)
+        extremes = [low, high, 0, 1, max(low, -1)]
+    else:
+        extremes = [np.nan, np.inf, -np.inf, 0, -0.0, 3e38, -3e38, 1e-40, 2**31, 65504]
+    chosen = mx.array(random.choice(extremes, x.shape)).astype(x.dtype)
+    return mx.where(mx.array(random.random(x.shape) < 0.5), chosen, x)
+
+
+def _survived(seed: int, format: str) -> Counter[str]:
+    """MLX itself may crash on such values, so a plan with an MLX segment is left out."""
+    program = generate(seed, RECIPES)
+    converted = mlxbridge.convert(program, *program.inputs, precision="float32", verify=False, format=format)
+    if converted.plan.is_hybrid:
+        return Counter(["programs left out"])
+    random = np.random.default_rng(seed)
+    outcomes = Counter(["programs"])
+    for _ in range(3):
+        try:
+            converted(*(_with_extremes(x, random) for x in program.inputs))
+            outcomes["calls answered"] += 1
+        except (mlxbridge.MLXBridgeError, ValueError):
+            outcomes["calls refused"] += 1
+    return outcomes
+
+
+MODES = {"ops": _placed, "extremes": _survived, "unseen": unseen_inputs.run_case}
 
 
 def main() -> int:

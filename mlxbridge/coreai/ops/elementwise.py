@@ -1,7 +1,5 @@
 """Elementwise ops."""
 
-import math
-
 from mlxbridge.coreai.ops.table import (
     DTYPES,
     OPS,
@@ -10,6 +8,7 @@ from mlxbridge.coreai.ops.table import (
     ai,
     divide,
     equal,
+    fenced,
     greater,
     mul,
     number,
@@ -81,7 +80,7 @@ def _arithmetic(result: Var, x: Value, y: Value) -> Value:
     """
     if result.is_float and _has_constant(result):
         x, y = (
-            ai.broadcasting_maximum(value, number(-math.inf, result)) if _joins(operand, result) else value
+            fenced(value) if _joins(operand, result) else value
             for operand, value in zip(result.operands(), (x, y), strict=True)
         )
     return _ARITHMETIC[result.op](x, y)

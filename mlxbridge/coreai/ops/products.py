@@ -9,6 +9,7 @@ from mlxbridge.coreai.ops.table import (
     Value,
     add,
     ai,
+    fenced,
     moved,
     number,
     unsigned,
@@ -16,12 +17,23 @@ from mlxbridge.coreai.ops.table import (
 )
 from mlxbridge.lowering.expr import Var
 
+# The ops whose results the compiler never takes for a reshape or a broadcast.
+_SOLID = frozenset(
+    {"add", "concat", "const", "input", "layer_norm", "mul", "real_div", "softmax", "transpose"}
+)
+
+
+def _factor(operand: Var, x: Value, is_transposed: bool = False) -> Value:
+    """The compiler drops a reshape before a product if sizes still fit, and then aborts or is wrong."""
+    if is_transposed:
+        return moved(x, -1, -2)
+    return x if operand.op in _SOLID else fenced(x)
+
 
 @writes("matmul")
 def _matmul(result: Var, x: Value, y: Value, transpose_x: bool, transpose_y: bool) -> Value:
-    x = moved(x, -1, -2) if transpose_x else x
-    y = moved(y, -1, -2) if transpose_y else y
-    return ai.broadcasting_batch_matmul(x, y)
+    left, right = result.operands()
+    return ai.broadcasting_batch_matmul(_factor(left, x, transpose_x), _factor(right, y, transpose_y))
 
 
 @writes("linear")
@@ -31,7 +43,7 @@ def _linear(result: Var, x: Value, weight: Value, bias: Value = None, is_transpo
     On a CPU too, the runtime's float16 convolution is far faster than its product, and sums in float32.
     """
     if is_transposed:
-        y = ai.broadcasting_batch_matmul(x, weight)
+        y = ai.broadcasting_batch_matmul(_factor(result.x, x), weight)
     else:
         added = [2] if result.rank == 3 else [0, 2]
         image = ai.expand_dims(moved(x, -1, -2), added)

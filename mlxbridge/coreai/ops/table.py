@@ -51,6 +51,11 @@ def moved(x: Value, source: int, target: int) -> Value:
     return x if order == sorted(order) else ai.transpose(x, unsigned(order))
 
 
+def fenced(x: Value) -> Value:
+    """`x` exactly, from an op that the compiler's rewrites do not see through."""
+    return ai.maximum(x, x)
+
+
 def summed(result: Var, total: Callable[..., Value], terms: Sequence[Value], count: int) -> Value:
     """`total(*terms)`, each element of which adds up to `count` numbers.
 
