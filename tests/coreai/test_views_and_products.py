@@ -1,6 +1,6 @@
 """Core AI's compiler moves reshapes and broadcasts past products and sums, and not always rightly.
 
-So these programs hold little else. Their numbers are small integers, which every order of summing keeps exact.
+So these programs hold little else. Their numbers are small integers, so sums are exact in any order.
 """
 
 import itertools
