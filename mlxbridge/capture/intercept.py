@@ -8,6 +8,7 @@ from types import CellType
 
 from mlxbridge.capture.custom import CustomFunctions
 from mlxbridge.capture.stand_ins import STAND_INS, Trace
+from mlxbridge.internals import wrappers
 from mlxbridge.internals.interception import Interception
 from mlxbridge.internals.patching import Replacement, patch
 from mlxbridge.internals.wrappers import Callee
@@ -37,12 +38,13 @@ def reaching_everywhere() -> Iterator[None]:
 
 
 def _earlier_references() -> list[Replacement]:
+    """Not those of `wrappers`, which needs the real call to tell a gradient from a checkpoint."""
     stand_ins = {id(real): dispatch for real, dispatch in _interception.pairs}
     found = []
     for holder in gc.get_referrers(*(real for real, _ in _interception.pairs)):
         if isinstance(holder, CellType):
             found.append(Replacement(holder, "cell_contents", stand_ins[id(holder.cell_contents)]))
-        elif type(holder) is dict and "__wrapped__" not in holder:
+        elif type(holder) is dict and "__wrapped__" not in holder and holder is not vars(wrappers):
             # The namespace shares the dict, so that its items can be patched as attributes.
             namespace = _Namespace()
             namespace.__dict__ = holder

@@ -216,6 +216,15 @@ def test_kernels_as_a_custom_function_and_its_gradient():
     assert mx.allclose(interpret(graph, [FRESH])[0], 3 * mx.cos(2 * FRESH), atol=1e-5)
 
 
+def test_a_gradient_stays_one_beside_a_function_that_was_imported_by_name():
+    running_total = mx.logcumsumexp
+
+    def fn(x):
+        return running_total(x, -1) + mx.grad(lambda x: mx.sin(x).sum())(x)
+
+    assert mx.allclose(interpret(trace(fn, X), [FRESH])[0], fn(FRESH), atol=1e-5)
+
+
 def test_control_flow_on_data_is_refused_with_its_line():
     with pytest.raises(ConversionError, match=r"test_capture.py:\d+.*control flow"):
         trace(lambda x: x if x.sum() > 0 else -x, X)
