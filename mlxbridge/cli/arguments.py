@@ -1,13 +1,38 @@
 """Arguments that several commands share."""
 
+import math
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from pathlib import Path
 
+MOST_INPUT_VALUES = 1 << 28
 
-def positive(text: str) -> int:
-    if not text.strip().isdecimal() or not int(text):
-        raise ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)
+
+def count_up_to(limit: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not text.strip().isdecimal() or not float(text):
+            raise ArgumentTypeError(f"{text!r} is not a whole number above zero")
+        if float(text) > limit:
+            raise ArgumentTypeError(f"{text} is past the limit of {limit:,}")
+        return int(text)
+
+    return count
+
+
+def _file_or_shape(text: str) -> str:
+    if found := re.fullmatch(r"(\d+(?:[x,]\d+)*)(:\w*)?", text):
+        sizes = [max(float(size), 1) for size in re.split("[x,]", found[1])]
+        if math.prod(sizes) > MOST_INPUT_VALUES:
+            raise ArgumentTypeError(f"the shape {found[1]} is past the limit of {MOST_INPUT_VALUES:,} values")
+    return text
+
+
+def add_inputs(parser: ArgumentParser, name: str, metavar: str, help: str) -> None:
+    """An option that gives the arguments of one call, and may be repeated."""
+    parser.add_argument(
+        name, nargs="+", type=_file_or_shape, action="append", default=[], metavar=metavar, help=help
+    )
 
 
 def not_negative(text: str) -> float:
@@ -36,14 +61,15 @@ def add_source(parser: ArgumentParser) -> None:
     parser.add_argument(
         "source", help="a Hugging Face id, an mlx-lm folder, file.py:factory, or an .mlxfn file"
     )
-    parser.add_argument(
+    add_inputs(
+        parser,
         "--inputs",
-        nargs="+",
-        action="append",
-        default=[],
-        metavar="INPUT",
-        help="a function's example inputs, each an .npy file or a shape such as 1x3x224 or 1x16:int32; "
+        "INPUT",
+        "a function's example inputs, each an .npy file or a shape such as 1x3x224 or 1x16:int32; "
         "repeat the option for several sizes",
+    )
+    parser.add_argument(
+        "--adapter-path", metavar="FOLDER", help="a language model's adapter, as mlx_lm.lora saves it"
     )
     add_trust(parser)
 

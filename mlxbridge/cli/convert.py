@@ -1,20 +1,31 @@
 """Convert a model to Core ML or Core AI, and verify what was written."""
 
+import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from mlxbridge.cli.arguments import add_compute_units, add_source, not_negative, positive, refuse
+from mlxbridge.cli.arguments import (
+    add_compute_units,
+    add_inputs,
+    add_source,
+    count_up_to,
+    not_negative,
+    refuse,
+)
 from mlxbridge.cli.output import progress, report
 from mlxbridge.files import megabytes
 
 if TYPE_CHECKING:
-    from mlxbridge.runtime import Program
+    from mlxbridge.runtime import Function, Program
 
 _DEFAULT_CONTEXT, _DEFAULT_CHUNK = 1024, 64
 _MOST_EXAMPLE_TOKENS = 1 << 16
+_LONGEST_CONTEXT = 1 << 17
+# The tokens of one call, whose attention grows with their square; and the functions of one package.
+_LONGEST_CALL, _MOST_LENGTHS = 1 << 14, 128
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,14 +51,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--tolerance", type=not_negative, help="the largest error, as a share of an output's size"
     )
-    parser.add_argument(
+    add_inputs(
+        parser,
         "--example",
-        nargs="+",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="another call to verify on: an .npy file for each input, or a text file for a language model; "
-        "repeat the option for several",
+        "FILE",
+        "another call to verify and calibrate on: an .npy file for each input, or a text file for a language "
+        "model; repeat the option for several",
     )
     parser.add_argument(
         "--metric", metavar="FILE.py:NAME", help="your own error, NAME(got, want), to hold to --tolerance"
@@ -65,24 +74,28 @@ def add_arguments(parser: ArgumentParser) -> None:
     form = language.add_mutually_exclusive_group()
     form.add_argument(
         "--seq-len",
-        type=lambda text: [positive(part) for part in text.split(",")],
+        type=lambda text: [count_up_to(_LONGEST_CALL)(part) for part in text.split(",")],
         action="extend",
         metavar="N[,N...]",
         help="a function from N ids to logits, for each N",
     )
     form.add_argument(
         "--context",
-        type=positive,
+        type=count_up_to(_LONGEST_CONTEXT),
         metavar="N",
         help=f"prefill and decode functions with a cache of N tokens (the default, with {_DEFAULT_CONTEXT})",
     )
     language.add_argument(
-        "--chunk", type=positive, metavar="N", help=f"tokens per prefill call (default: {_DEFAULT_CHUNK})"
+        "--chunk",
+        type=count_up_to(_LONGEST_CALL),
+        metavar="N",
+        help=f"tokens per prefill call (default: {_DEFAULT_CHUNK})",
     )
 
 
 def run(options: Namespace) -> int:
     from mlxbridge.cli.sources import is_function, load_attribute
+    from mlxbridge.coreml.neural_engine import IPHONE_BYTES
     from mlxbridge.formats import Compression
     from mlxbridge.lm.tokenizer_files import check_tokenizer_destination, save_tokenizer
     from mlxbridge.runtime import check_destination
@@ -112,13 +125,23 @@ def run(options: Namespace) -> int:
             progress=stage,
         )
         stage("Saving")
-        if not options.output and any(f.plan.is_hybrid for f in program.functions.values()):
+        if not options.output and any(_needs_bundle(f) for f in program.functions.values()):
             target = target.with_suffix(".mlxbridge")
         program.save(target)
         tokenizer = save_tokenizer(model, target) if ships_tokenizer and model.has_tokenizer else None
     facts = _facts(program, target, tokenizer)
+    if not function and target.suffix != ".mlxbridge" and facts["bytes"] > IPHONE_BYTES:
+        warnings.warn(
+            "an iPhone's Neural Engine takes at most 1 GB a model: for one in parts, name the output "
+            f"{target.with_suffix('.mlxbridge')}",
+            stacklevel=1,
+        )
     report(options, facts, _lines(program, facts))
     return 0
+
+
+def _needs_bundle(function: "Function") -> bool:
+    return function.plan.is_hybrid or len(function.plan.segments) > 1
 
 
 def _function(options: Namespace, **settings: Any) -> tuple["Program", Any]:
@@ -126,6 +149,7 @@ def _function(options: Namespace, **settings: Any) -> tuple["Program", Any]:
     from mlxbridge.runtime import convert_functions
 
     refuse(options, "is for language models: give a function --inputs", "seq_len", "context", "chunk")
+    refuse(options, "is for language models", "adapter_path")
     settings["progress"]("Loading")
     examples = load_examples(options.source, options.inputs, options.trust_remote_code)
     return convert_functions(with_more_calls(examples, options.example), **settings), None
@@ -133,13 +157,18 @@ def _function(options: Namespace, **settings: Any) -> tuple["Program", Any]:
 
 def _language_model(options: Namespace, **settings: Any) -> tuple["Program", Any]:
     from mlxbridge.cli.language import load_language_model, read_text
+    from mlxbridge.coreml.neural_engine import IPHONE_BYTES
     from mlxbridge.lm.export import convert_cached, convert_logits
 
+    if len(set(options.seq_len or ())) > _MOST_LENGTHS:
+        raise ValueError(f"--seq-len is past the limit of {_MOST_LENGTHS} lengths")
     if options.seq_len:
         refuse(options, "is for a model with a cache, which --seq-len does not make", "chunk")
     texts = [read_text(Path(file), _MOST_EXAMPLE_TOKENS) for files in options.example for file in files]
     model = load_language_model(options, settings["progress"])
     settings["texts"] = texts
+    if not options.output or Path(options.output).suffix == ".mlxbridge":
+        settings["part_size"] = IPHONE_BYTES
     if options.seq_len:
         return convert_logits(model, options.seq_len, **settings), model
     context = options.context or min(_DEFAULT_CONTEXT, model.max_tokens or _DEFAULT_CONTEXT)
@@ -161,15 +190,18 @@ def _facts(program: "Program", target: Path, tokenizer: Path | None) -> dict[str
 
 def _lines(program: "Program", facts: dict[str, Any]) -> Iterator[str]:
     yield f"Wrote {facts['output']} ({megabytes(facts['bytes'])}; {', '.join(program.functions)})."
+    if len(program.weights) > 1 and not program.plan.is_hybrid:
+        sizes = ", ".join(megabytes(weights.stored_bytes) for weights in program.weights)
+        yield f"It is in {len(program.weights)} parts that run one after another: {sizes}."
     if facts["tokenizer"]:
         yield f"Wrote its tokenizer to {facts['tokenizer']}."
     for name, function in program.functions.items():
         if function.plan.is_hybrid:
             yield f"Part of {name} stays in MLX:"
             yield from (f"  {line}" for line in str(function.plan).splitlines())
-    for weights in program.weights:
-        if weights.compression:
-            sizes = f"{megabytes(weights.stored_bytes)} instead of {megabytes(weights.dense_bytes)}"
-            error = f"the worst tensor is off by {weights.error:.2%} of its RMS"
-            yield f"Weights ({weights.compression}): {sizes}; {error}."
+    if compressed := [weights for weights in program.weights if weights.compression]:
+        stored = megabytes(sum(weights.stored_bytes for weights in compressed))
+        dense = megabytes(sum(weights.dense_bytes for weights in compressed))
+        error = f"the worst tensor is off by {max(weights.error for weights in compressed):.2%} of its RMS"
+        yield f"Weights ({compressed[0].compression}): {stored} instead of {dense}; {error}."
     yield from ["Not verified."] if program.report is None else str(program.report).splitlines()

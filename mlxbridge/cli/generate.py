@@ -1,5 +1,7 @@
 """Stream text from a language model that was converted with a cache."""
 
+import io
+import os
 import sys
 import time
 import warnings
@@ -9,14 +11,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mlxbridge.cli.arguments import add_compute_units, add_package, add_trust, not_negative, positive
+from mlxbridge.cli.arguments import add_compute_units, add_package, add_trust, count_up_to, not_negative
 from mlxbridge.cli.output import report
+
+# No token is longer, so a prompt with more for each slot cannot fit.
+_CHARACTERS_A_TOKEN = 256
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_package(parser)
     parser.add_argument("prompt", help="the text, or - to read it from standard input")
-    parser.add_argument("--max-tokens", type=positive, default=256, metavar="N", help="(default: 256)")
+    parser.add_argument(
+        "--max-tokens", type=count_up_to(2**31), default=256, metavar="N", help="(default: 256)"
+    )
     parser.add_argument(
         "--temperature", type=not_negative, default=0.0, help="(default: 0, the likeliest token)"
     )
@@ -41,9 +48,12 @@ def run(options: Namespace) -> int:
         options.package, allow_kernels=options.trust_remote_code, compute_units=options.compute_units
     )
     session = Session.of(program)
+    question = _prompt(options.prompt, session.context)
     folder = options.tokenizer or find_tokenizer(options.package, program.metadata[DIGEST_KEY])
     tokenizer = load_tokenizer(folder, options.trust_remote_code)
-    prompt = _encode(tokenizer, sys.stdin.read() if options.prompt == "-" else options.prompt, options.raw)
+    prompt = _encode(tokenizer, question, options.raw)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
 
     text, tokens, start = tokenizer.detokenizer, [], time.perf_counter()
     for token in islice(_tokens(session, prompt, options), options.max_tokens):
@@ -72,9 +82,27 @@ def run(options: Namespace) -> int:
     return 0
 
 
+def _prompt(argument: str, context: int) -> str:
+    """In UTF-8, whatever the locale is."""
+    longest = _CHARACTERS_A_TOKEN * context
+    try:
+        if argument != "-":
+            prompt = os.fsencode(argument).decode("utf-8-sig")
+        elif isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+            prompt = sys.stdin.read(longest + 1)
+        else:
+            prompt = sys.stdin.read(longest + 1) if sys.stdin else ""
+    except UnicodeError:
+        raise ValueError("the prompt is not UTF-8 text") from None
+    if len(prompt) > longest:
+        raise ValueError(f"over {longest:,} characters do not fit the context of {context}")
+    if not prompt.strip():
+        raise ValueError("the prompt is empty")
+    return prompt
+
+
 def _encode(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
-    if any("\ud800" <= c <= "\udfff" for c in prompt):  # how Python passes on bytes that it cannot decode
-        raise ValueError("the prompt is not UTF-8 text")
     if raw or not tokenizer.has_chat_template:
         return tokenizer.encode(prompt)
     messages = [{"role": "user", "content": prompt}]

@@ -61,10 +61,19 @@ def _segment(segment: Any, options: Namespace) -> Facts:
 
 
 def _arrays(arrays: Any) -> list[Facts]:
-    return [
-        {"name": x.name, "dtype": x.dtype and str(x.dtype).rpartition(".")[2], "shape": x.shape}
-        for x in arrays
-    ]
+    return list(map(_array, arrays))
+
+
+def _array(x: Any) -> Facts:
+    """`x` is a package's feature, or an array of a function's signature."""
+    facts = {"name": x.name, "dtype": x.dtype and str(x.dtype).rpartition(".")[2], "shape": x.shape}
+    if hasattr(x, "extents"):
+        ranges = {axis: (extent.least, extent.most) for axis, extent in x.extents}
+        extras = {"image": x.is_image, "ranges": ranges}
+    else:
+        ranges = {axis: sizes for axis, sizes in enumerate(x.ranges) if sizes[0] < sizes[1]}
+        extras = {"image": x.colours, "labels": len(x.labels), "ranges": ranges}
+    return facts | {key: value for key, value in extras.items() if value}
 
 
 def _native(segment: Any, options: Namespace) -> Facts:
@@ -129,6 +138,10 @@ def _lines(facts: Facts) -> Iterator[str]:
             else:
                 runner = RUNNERS[segment["backend"]]
                 yield f"  Segment {number} runs in {runner} ({megabytes(segment['bytes'])})"
+            if others and "inputs" in segment:
+                for side in ("inputs", "outputs"):
+                    yield f"    {side.capitalize()}"
+                    yield from (f"  {line}" for line in _array_lines(segment[side]))
             yield f"    {sum(segment['ops'].values())} ops: {_counts(segment['ops'])}"
             if segment["backend"] == "coreml":
                 yield from _device_lines(segment)
@@ -137,10 +150,19 @@ def _lines(facts: Facts) -> Iterator[str]:
 
 
 def _array_lines(arrays: list[Facts]) -> Iterator[str]:
-    for (dtype, shape), run in groupby(arrays, lambda x: (x["dtype"], x["shape"])):
+    for kind, run in groupby(arrays, _kind):
         names = [x["name"] for x in run]
         listed = ", ".join(names) if len(names) < 4 else f"{names[0]} to {names[-1]} ({len(names)})"
-        yield f"    {listed}: {dtype} [{', '.join('?' if n is None else str(n) for n in shape or ())}]"
+        yield f"    {listed}: {kind}"
+
+
+def _kind(x: Facts) -> str:
+    ranges = {axis: f"{least} to {most}" for axis, (least, most) in x.get("ranges", {}).items()}
+    sizes = (
+        ranges.get(axis, "?" if size is None else str(size)) for axis, size in enumerate(x["shape"] or ())
+    )
+    labels = f", for {x['labels']} labels" if "labels" in x else ""
+    return f"{'image' if 'image' in x else x['dtype']} [{', '.join(sizes)}]{labels}"
 
 
 def _device_lines(segment: Facts) -> Iterator[str]:

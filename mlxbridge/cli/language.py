@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from mlxbridge.lm.loading import LanguageModel, load_model, mlx_lm_module, model_folder
+from mlxbridge.lm.loading import LanguageModel, load_model, mlx_lm_module
 
 
 def load_language_model(options: Namespace, stage: Callable[[str], None]) -> LanguageModel:
@@ -16,10 +16,12 @@ def load_language_model(options: Namespace, stage: Callable[[str], None]) -> Lan
         raise ValueError(f"--inputs is for functions, and {options.source} would be a language model")
     if not options.trust_remote_code:  # a model's own code may use any part of mlx-lm
         _import_mlx_lm_without_transformers()
-    mlx_lm_module("utils")  # before the download, which needs mlx-lm's dependencies
-    folder = model_folder(options.source, options.trust_remote_code)
-    stage("Loading")
-    return load_model(folder, trust_remote_code=options.trust_remote_code)
+    return load_model(
+        options.source,
+        trust_remote_code=options.trust_remote_code,
+        adapter_path=options.adapter_path,
+        progress=stage,
+    )
 
 
 def _import_mlx_lm_without_transformers() -> None:

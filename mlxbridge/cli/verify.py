@@ -5,7 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlxbridge.cli.arguments import add_compute_units, add_package, add_source, not_negative, positive, refuse
+from mlxbridge.cli.arguments import (
+    add_compute_units,
+    add_package,
+    add_source,
+    count_up_to,
+    not_negative,
+    refuse,
+)
 from mlxbridge.cli.output import progress, report
 
 if TYPE_CHECKING:
@@ -14,6 +21,9 @@ if TYPE_CHECKING:
 Findings = dict[str, tuple[dict[str, Any], str]]  # by function: the facts, with "ok", and a sentence
 
 _TOKENS, _MIN_AGREEMENT = 256, 97
+_MOST_TOKENS = 1 << 20
+# On another text, compression may cause this many times the divergence that was measured; and float16 this.
+_SPREAD, _LEAST_DIVERGENCE = 2.5, 0.01
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,12 +34,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     language.add_argument(
         "--text", type=Path, metavar="FILE", help="the text to predict (default: a built-in one)"
     )
-    language.add_argument("--tokens", type=positive, metavar="N", help=f"how much of it (default: {_TOKENS})")
+    language.add_argument(
+        "--tokens", type=count_up_to(_MOST_TOKENS), metavar="N", help=f"how much of it (default: {_TOKENS})"
+    )
     language.add_argument(
         "--min-agreement",
         type=not_negative,
         metavar="PERCENT",
-        help=f"fail if fewer top-1 tokens are MLX's (default: {_MIN_AGREEMENT})",
+        help=f"fail if fewer top-1 tokens are MLX's (default: {_MIN_AGREEMENT}; a compressed model is held "
+        "to its measured loss instead)",
     )
 
 
@@ -53,7 +66,7 @@ def _function(program: "Program", options: Namespace, stage: Callable[[str], Non
     from mlxbridge.cli.sources import load_examples
     from mlxbridge.runtime import Program, verify
 
-    refuse(options, "is for language models", "text", "tokens", "min_agreement")
+    refuse(options, "is for language models", "text", "tokens", "min_agreement", "adapter_path")
     findings = {}
     for name, example in load_examples(options.source, options.inputs, options.trust_remote_code, 1).items():
         stage(f"Verifying {name}")
@@ -66,7 +79,7 @@ def _function(program: "Program", options: Namespace, stage: Callable[[str], Non
 
 def _language_model(program: "Program", options: Namespace, stage: Callable[[str], None]) -> Findings:
     from mlxbridge.cli.language import load_language_model, read_text
-    from mlxbridge.lm.agreement import top1_agreement
+    from mlxbridge.lm.agreement import DIVERGENCE_KEY, top1_agreement
     from mlxbridge.lm.samples import FOR_CHECKING, sample_ids
     from mlxbridge.runtime.report import RUNNERS
 
@@ -78,7 +91,19 @@ def _language_model(program: "Program", options: Namespace, stage: Callable[[str
     stage("Predicting, with the package and with MLX")
     findings = {}
     for name, found in top1_agreement(program, model, ids[:tokens]).items():
-        ok = 100 * found.same >= required * found.tokens
+        if options.min_agreement is None and DIVERGENCE_KEY in program.metadata:
+            allowed = max(_SPREAD * float(program.metadata[DIVERGENCE_KEY]), _LEAST_DIVERGENCE)
+            ok = found.divergence <= allowed
+            verdict = (
+                f". The KL divergence is {found.divergence:.2g}, {'within' if ok else 'past'} the "
+                f"{allowed:.2g} that its compression allows"
+            )
+        else:
+            ok = 100 * found.same >= required * found.tokens
+            verdict = (
+                f", {'meeting' if ok else 'below'} the required {required:g}%. "
+                f"The KL divergence is {found.divergence:.2g}"
+            )
         runner = program[name].runner
         units = program[name].compute_units
         facts = {
@@ -89,10 +114,10 @@ def _language_model(program: "Program", options: Namespace, stage: Callable[[str
             "top1_agreement": found.share,
         }
         findings[name] = (
-            facts | {"error": found.error},
+            facts | {"error": found.error, "kl_divergence": found.divergence},
             f"Run by {RUNNERS[runner]}{f' with {units}' if units else ''}, "
             f"{found.same} of {found.tokens} top-1 tokens are MLX's: "
-            f"{found.share:.1%}, {'meeting' if ok else 'below'} the required {required:g}%. "
+            f"{found.share:.1%}{verdict}. "
             f"The logits are off by at most {found.error:.2g} of their peak.",
         )
     return findings

@@ -36,6 +36,10 @@ class SimulatorWarning(UserWarning):
     """A package ran in the simulator, not on Core ML."""
 
 
+class LastingArray(np.ndarray):
+    """An input that its owner passes call after call, such as a cache. Core ML reads it without a copy."""
+
+
 def why_absent(opset: int = _OPSET_WRITTEN) -> str | None:
     """Why this machine has no Core ML for programs of `opset`, or None if it has."""
     if platform.system() != "Darwin":
@@ -128,6 +132,7 @@ class CoreMLModel:
         self._loaded: tuple[Any, Any] | None = None  # the model and its state
         self._lock = threading.Lock()
         self._buffers: dict[str, np.ndarray] = {}
+        self._lent: dict[str, np.ndarray] = {}  # the buffers that are a caller's own
         self._pictures: dict[str, Any] = {}
         weakref.finalize(self, _retire, self._buffers)
 
@@ -139,7 +144,9 @@ class CoreMLModel:
                 self._load_as_checked()
             expected = self._simulated(arrays, observe) if observe or self._loaded is None else {}
             for feature in self.inputs:
-                self._fill(feature, arrays[feature.name])
+                given = inputs[feature.name]
+                if self._lent.get(feature.name) is not given:
+                    self._fill(feature, given if type(given) is LastingArray else arrays[feature.name])
             if self._loaded is None:
                 return self._first_prediction(arrays, expected)
             try:
@@ -160,16 +167,22 @@ class CoreMLModel:
             self._pictures[name] = _picture(array[0], feature.colours)
             return
         # The bridge reads strides as unsigned, and swaps a float16 array for a short-lived copy.
-        if name not in self._buffers or self._buffers[name].shape != array.shape:
-            _retire(self._buffers.get(name))
-            self._buffers[name] = np.empty(array.shape, np.float32 if dtype.kind == "f" else np.int32)
-        self._buffers[name][...] = array
+        wide = np.float32 if dtype.kind == "f" else np.int32
+        is_lasting = type(array) is LastingArray and array.dtype == wide and array.flags.carray
+        held, was_lent = self._buffers.get(name), self._lent.pop(name, None) is not None
+        if is_lasting or was_lent or held is None or held.shape != array.shape:
+            _retire(held)
+            self._buffers[name] = array if is_lasting else np.empty(array.shape, wide)
+        if is_lasting:
+            self._lent[name] = array
+        else:
+            self._buffers[name][...] = array
 
     def _run(self, model: Any, state: Any) -> dict[str, np.ndarray]:
         results = model.predict({**self._buffers, **self._pictures}, state)
         copies = {}
         for feature in self.outputs:  # rows may come back padded, and a scalar as a vector
-            copy = np.array(_numbers(results[feature.name], feature), feature.dtype, order="C")
+            copy = np.asarray(_numbers(results[feature.name], feature), feature.dtype, order="C")
             copies[feature.name] = copy.reshape(()) if feature.shape == () else copy
         return copies
 

@@ -1,4 +1,4 @@
-"""How often a converted language model picks the same next token as MLX."""
+"""How close a converted language model's predictions are to MLX's."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,19 +9,29 @@ import numpy as np
 from mlxbridge.accuracy import error_of
 from mlxbridge.errors import MLXBridgeError
 from mlxbridge.lm.loading import LanguageModel
+from mlxbridge.lm.positions import positions_by_token
 from mlxbridge.lm.session import CONTEXT_KEY, Session
 from mlxbridge.runtime import Function, Program
+
+# In a program's metadata: the divergence that its compression was measured to cause.
+DIVERGENCE_KEY = "mlxbridge.divergence"
 
 Logits = Iterator[tuple[mx.array, mx.array]]  # the program's and MLX's, a row per token
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """`error` is the largest difference in a logit, as a share of the largest logit."""
+    """Attributes:
+
+    same: Of the `tokens`, those after which both find the same one likeliest.
+    error: The largest difference in a logit, as a share of the largest logit.
+    divergence: The mean Kullback-Leibler divergence from MLX's probabilities, in nats.
+    """
 
     tokens: int
     same: int
     error: float
+    divergence: float
 
     @property
     def share(self) -> float:
@@ -33,7 +43,8 @@ def top1_agreement(program: Program, model: LanguageModel, ids: Sequence[int]) -
     if not ids:
         raise ValueError("the text is empty")
     if CONTEXT_KEY in program.metadata:
-        return {"decode": _tally(_with_cache(Session.of(program), model, ids))}
+        with positions_by_token(model.model):
+            return {"decode": _tally(_with_cache(Session.of(program), model, ids))}
     return {name: _tally(_in_windows(function, model, ids)) for name, function in program.functions.items()}
 
 
@@ -41,7 +52,7 @@ def _in_windows(function: Function, model: LanguageModel, ids: Sequence[int]) ->
     shapes = [spec.shape or () for spec in function.inputs]
     if len(shapes) != 1 or shapes[0][:-1] != (1,) or len(function.outputs) != 1:
         raise MLXBridgeError(f"the package is not a language model: it maps {function}")
-    length = shapes[0][1]
+    length = shapes[0][1] or len(ids)
     for start in range(0, len(ids), length):
         window = list(ids[start : start + length])
         padded = np.array([window + [0] * (length - len(window))], np.int32)
@@ -57,7 +68,7 @@ def _with_cache(session: Session, model: LanguageModel, ids: Sequence[int]) -> L
 
 
 def _tally(pairs: Logits) -> Agreement:
-    tokens, same, error = 0, 0, 0.0
+    tokens, same, error, divergence = 0, 0, 0.0, 0.0
     for pair in pairs:
         result, expected = (np.asarray(logits.astype(mx.float32)) for logits in pair)
         if result.shape != expected.shape:
@@ -67,4 +78,13 @@ def _tally(pairs: Logits) -> Agreement:
         tokens += len(result)
         same += int(np.sum((result.argmax(-1) == expected.argmax(-1)) & ~np.isnan(result).any(-1)))
         error = max(error, error_of(result, expected))
-    return Agreement(tokens, same, error)
+        divergence += sum(map(_divergence, result, expected))
+    return Agreement(tokens, same, error, divergence / tokens)
+
+
+def _divergence(result: np.ndarray, expected: np.ndarray) -> float:
+    from scipy.special import rel_entr, softmax
+
+    with np.errstate(invalid="ignore"):
+        found = rel_entr(softmax(expected.astype(np.float64)), softmax(result.astype(np.float64))).sum()
+    return float(np.nan_to_num(found, nan=np.inf, posinf=np.inf))

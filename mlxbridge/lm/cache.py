@@ -10,6 +10,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxbridge.arrays import ceil_div
+from mlxbridge.cache import Entries, LayerCache
+from mlxbridge.coreml.neural_engine import ALIGNMENT
 from mlxbridge.errors import ConversionError
 from mlxbridge.lm.loading import mlx_lm_module
 
@@ -20,33 +23,30 @@ def is_state(name: str) -> bool:
     return name.startswith("state_")
 
 
-class _Attention:
-    """Stands in for one of mlx-lm's key-value caches."""
+def full_slots(context: int) -> int:
+    """Those of a layer that sees the whole context, which are also the width of its attention."""
+    return _aligned(context)
 
-    def __init__(self, keys: mx.array, values: mx.array, position: mx.array, window: int | None) -> None:
-        self.keys, self.values, self.offset = keys, values, position
-        self._slots, self._window = keys.shape[2], window
-        self.new: tuple[mx.array, ...] = ()
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        self.new = keys, values
-        self.keys = mx.concatenate([self.keys, keys], axis=2)
-        self.values = mx.concatenate([self.values, values], axis=2)
+def _aligned(width: int) -> int:
+    return ceil_div(width, ALIGNMENT) * ALIGNMENT
+
+
+class _Window(LayerCache):
+    """A ring is read whole, so masked zeros bring the width of its attention up to an aligned one."""
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> Entries:
+        self.keys, self.values = (_padded(x, 2) for x in super().update_and_fetch(keys, values))
         return self.keys_and_values()
 
-    def keys_and_values(self) -> tuple[mx.array, mx.array]:
-        return self.keys, self.values
-
     def make_mask(self, count: int, return_array: bool = False, window_size: int | None = None) -> mx.array:
-        slots, steps = mx.arange(self._slots), mx.arange(count)
-        visible = mx.concatenate(
-            [mx.broadcast_to(slots < self.offset, (count, self._slots)), steps[:, None] >= steps], axis=1
-        )
-        if window := window_size or self._window:
-            # How many tokens ago each entry was written, as seen from the first new token.
-            ages = mx.concatenate([(self.offset + (self._slots - 1 - slots)) % self._slots + 1, -steps])
-            visible &= ages + steps[:, None] < window
-        return visible
+        return _padded(super().make_mask(count, return_array, window_size), 1)
+
+
+def _padded(x: mx.array, axis: int) -> mx.array:
+    shape = list(x.shape)
+    shape[axis] = _aligned(shape[axis]) - shape[axis]
+    return mx.concatenate([x, mx.zeros(shape, x.dtype)], axis) if shape[axis] else x
 
 
 def _replace_each(caches: list[Any], replace: Callable[[int, Any], Any]) -> list[Any]:
@@ -71,7 +71,9 @@ def _entries(number: int, cache: Any, context: int) -> Iterator[tuple[str, mx.ar
         held = enumerate(cache.cache)
         yield from ((f"state_{number}_{i}", mx.zeros(x.shape, x.dtype)) for i, x in held if x is not None)
     elif type(cache) in (kinds.KVCache, kinds.RotatingKVCache) and not getattr(cache, "keep", 0):
-        slots = min(context, getattr(cache, "max_size", context))
+        window = getattr(cache, "max_size", context)
+        # The new token comes on top of a ring, and is itself part of the window.
+        slots = _aligned(window) - 1 if window < context else full_slots(context)
         for name, x in (("keys", cache.keys), ("values", cache.values)):
             if x is not None:
                 yield f"{name}_{number}", mx.zeros((*x.shape[:2], slots, x.shape[3]), x.dtype)
@@ -92,8 +94,11 @@ def step(model: Any, input_ids: mx.array, position: mx.array, cache: Cache) -> t
 
     def filled(number: int, fresh: Any) -> Any:
         if f"keys_{number}" in cache:
-            window = getattr(fresh, "max_size", None)
-            fresh = _Attention(cache[f"keys_{number}"], cache[f"values_{number}"], position[0], window)
+            keys, values = cache[f"keys_{number}"], cache[f"values_{number}"]
+            if keys.shape[2] % ALIGNMENT:
+                fresh = _Window(keys, values, position[0], fresh.max_size)
+            else:
+                fresh = LayerCache(keys, values, position[0])
         elif hasattr(fresh, "cache"):
             fresh.cache = [cache.get(f"state_{number}_{i}") for i in range(len(fresh.cache))]
         used[number] = fresh
@@ -102,7 +107,7 @@ def step(model: Any, input_ids: mx.array, position: mx.array, cache: Cache) -> t
     logits = model(input_ids, cache=_replace_each(mlx_lm_cache(model), filled))
     new = Cache()
     for number, after in used.items():
-        if isinstance(after, _Attention):
+        if isinstance(after, LayerCache):
             new[f"keys_{number}"], new[f"values_{number}"] = after.new
         else:
             new |= {f"state_{number}_{i}": x for i, x in enumerate(getattr(after, "cache", ()))}

@@ -1,6 +1,7 @@
 """Loads mlx-lm models and their tokenizers, from a folder or from Hugging Face."""
 
 import importlib
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,10 @@ from typing import Any
 import mlx.core as mx
 
 from mlxbridge.errors import MLXBridgeError
-from mlxbridge.lm.blas import use_numpy_blas
+from mlxbridge.lm.adapters import check_adapter_folder, fuse_adapters
+from mlxbridge.lm.config import OTHER_MODELS, check_config, positions_of
+from mlxbridge.lm.widening import compute_in_float32
+from mlxbridge.runtime.options import Progress
 
 # By name, since they are copied to ship with a package, and a model's folder may hold private files too.
 TOKENIZER_FILES = (
@@ -60,11 +64,15 @@ class LanguageModel:
 
     @property
     def max_tokens(self) -> int | None:
-        """The longest text that it has positions for, where its settings say so plainly."""
-        settings = self.config.get("text_config") or self.config
-        rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-        limit = settings.get("max_position_embeddings") or settings.get("n_positions")
-        return limit if limit and limit > 0 and "factor" not in rope else None
+        return positions_of(self.config)
+
+    @property
+    def vocabulary(self) -> int:
+        return (self.config.get("text_config") or {}).get("vocab_size") or self.config.get("vocab_size", 2)
+
+    @property
+    def weights(self) -> int:
+        return mlx_lm_module("utils").get_total_parameters(self.model)
 
     def check_length(self, tokens: int) -> None:
         if self.max_tokens and tokens > self.max_tokens:
@@ -85,18 +93,61 @@ class LanguageModel:
         return tokenizer.encode(text).ids
 
 
-def load_model(source: str | Path, *, trust_remote_code: bool = False) -> LanguageModel:
+def load_model(
+    source: str | Path,
+    *,
+    trust_remote_code: bool = False,
+    adapter_path: str | Path | None = None,
+    progress: Progress = lambda stage: None,
+) -> LanguageModel:
     """Load a folder, or download a Hugging Face id. The model's own code runs only if it is trusted."""
-    utils, folder = mlx_lm_module("utils"), model_folder(str(source), trust_remote_code)
-    if not (folder / "config.json").is_file():
-        raise MLXBridgeError(f"{source} is not an mlx-lm model: it has no config.json")
+    utils = mlx_lm_module("utils")
+    adapters = None if adapter_path is None else Path(adapter_path).expanduser()
+    if adapters:
+        check_adapter_folder(adapters)
+    folder = _model_folder(str(source), trust_remote_code)
+    progress("Loading")
     with _loading(f"{source} with mlx-lm"):
-        if "model_file" in utils.load_config(folder) and not trust_remote_code:
-            raise MLXBridgeError(_NEEDS_TRUST)
-        model, config = utils.load_model(folder, trust_remote_code=trust_remote_code)
-    model.set_dtype(mx.float32)
-    use_numpy_blas(model)
+        try:
+            model, config = utils.load_model(folder, trust_remote_code=trust_remote_code)
+        except ValueError as error:
+            # MLX lists every name, one to a line.
+            if not (
+                found := re.match(r"(?:Received|Missing) (\d+) parameters.*\n(.*?)[,.]?(\n|$)", str(error))
+            ):
+                raise
+            raise MLXBridgeError(
+                f"{found[1]} of its weights, such as {found[2]}, are missing or not named as mlx-lm expects. "
+                f"Use a copy that was saved for mlx-lm; {OTHER_MODELS}"
+            ) from error
+    if adapters:
+        with _loading(f"the adapter in {adapters}"):
+            fuse_adapters(utils.load_adapters(model, adapters))
+    compute_in_float32(model)
     return LanguageModel(model, config, folder, trust_remote_code)
+
+
+def _check_model(source: str, folder: Path, trust_remote_code: bool) -> None:
+    """From its config.json alone, so that no weights are downloaded or read in vain."""
+    utils = mlx_lm_module("utils")
+    if not (folder / "config.json").is_file():
+        raise MLXBridgeError(f"{source} is not an mlx-lm model, as it has no config.json; {OTHER_MODELS}")
+    with _loading(f"{source}, whose config.json is not JSON that mlx-lm reads"):
+        config = {**utils.load_config(folder)}
+    with _loading(f"{source} with mlx-lm"):
+        if "model_file" in config:
+            if not trust_remote_code:
+                raise MLXBridgeError(_NEEDS_TRUST)
+            return
+        try:
+            _, arguments = utils._get_classes(config)
+        except (KeyError, TypeError, ValueError) as error:
+            kind = config.get("model_type")
+            cause = f"it has no models of the type {kind!r}" if kind else "its config.json has no model_type"
+            raise MLXBridgeError(
+                f"{cause}. A Hub id or folder must be a text generator that mlx-lm runs; {OTHER_MODELS}"
+            ) from error
+        check_config(config, arguments)
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
@@ -111,12 +162,20 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
             raise
 
 
-def model_folder(source: str, with_code: bool) -> Path:
+def _model_folder(source: str, with_code: bool) -> Path:
     """`source` if it exists; otherwise it is a Hugging Face id, to download or find in the cache."""
-    if (path := Path(source).expanduser()).exists():
-        return path
-    if source.count("/") > 1 or source.startswith((".", "/", "~")):
+    path = Path(source).expanduser()
+    if not path.exists() and (source.count("/") > 1 or source.startswith((".", "/", "~"))):
         raise MLXBridgeError(f"{source} does not exist")
+    _check_model(source, path if path.exists() else _download(source, ["*.json"]), with_code)
+    if path.exists():
+        return path
+    return _download(
+        source, ["model*.safetensors", "*.json", *TOKENIZER_FILES, *(CODE_FILES if with_code else ())]
+    )
+
+
+def _download(source: str, wanted: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -125,7 +184,6 @@ def model_folder(source: str, with_code: bool) -> Path:
             hidden = kwargs.get("disable") or not sys.stderr.isatty()
             super().__init__(*args, **kwargs | {"delay": 1, "leave": False, "disable": hidden})
 
-    wanted = ["model*.safetensors", "*.json", *TOKENIZER_FILES, *(CODE_FILES if with_code else ())]
     try:
         return Path(snapshot_download(source, allow_patterns=wanted, tqdm_class=WhenSlow))
     except (OSError, ValueError) as error:

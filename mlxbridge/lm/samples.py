@@ -49,5 +49,4 @@ def sample_ids(model: LanguageModel, count: int, text: str = FOR_CONVERSION) -> 
         if not ids:
             raise ValueError("the text is empty")
         return list(itertools.islice(itertools.cycle(ids), count))
-    vocabulary = model.config.get("text_config", {}).get("vocab_size") or model.config.get("vocab_size", 2)
-    return np.random.default_rng(len(text)).integers(vocabulary, size=count).tolist()
+    return np.random.default_rng(len(text)).integers(model.vocabulary, size=count).tolist()

@@ -4,12 +4,14 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from mlxbridge.accuracy import on_host
 from mlxbridge.arrays import evaluate
 from mlxbridge.errors import PackageError
 from mlxbridge.formats import Arrays, Feature, Format, Model, Opening, Watch
@@ -104,6 +106,19 @@ class PackageSegment(Segment):
         model = self.model()
         return self._arrays(model.predict(_to_features(inputs, model.inputs)))
 
+    def run_on_host(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """For arrays that have the shapes of its features already."""
+        model = self.model()
+        outputs = model.predict({feature.name: x for feature, x in zip(model.inputs, inputs, strict=True)})
+        return [outputs[feature.name] for feature in model.outputs]
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether its features are its tensors as they are, in shape and in kind."""
+        model = self.model()
+        pairs = zip((*self.inputs, *self.outputs), (*model.inputs, *model.outputs), strict=True)
+        return all(x.shape == f.shape and x.dtype in (mx.float16, mx.float32, mx.int32) for x, f in pairs)
+
     def examine(self, inputs: Sequence[mx.array], watch: Watch | None) -> tuple[list[mx.array], str | None]:
         """The results, and why a device would overflow on the way to them, if it would."""
         model = self.model()
@@ -137,6 +152,22 @@ class Plan:
             results = (
                 segment.run(operands) if isinstance(segment, MLXSegment) else run_package(segment, operands)
             )
+            tensors.update(zip(segment.writes, results, strict=True))
+        return [tensors[number] for number in self.outputs]
+
+    def run_on_host(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """`run` for NumPy arrays of any width, which pass from package to package without a copy."""
+        tensors = dict(enumerate(inputs))
+        for segment in self.segments:
+            operands = [tensors[number] for number in segment.reads]
+            if isinstance(segment, PackageSegment) and segment.is_plain:
+                results = segment.run_on_host(operands)
+            else:
+                wanted: Sequence[Any] = (
+                    segment.graph.inputs if isinstance(segment, MLXSegment) else segment.inputs
+                )
+                arrays = [mx.array(x, tensor.dtype) for x, tensor in zip(operands, wanted, strict=True)]
+                results = list(map(on_host, segment.run(arrays)))
             tensors.update(zip(segment.writes, results, strict=True))
         return [tensors[number] for number in self.outputs]
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from mlxbridge.graph import Graph, Node, Value
 from mlxbridge.graph.ir import subgraph
@@ -23,7 +24,7 @@ def cuts_for(graph: Graph, limit: int, sizes_of: Sizes) -> list[str]:
     layers = layers_of(graph)
     nodes = _after_layers(graph)
     sizes = [sizes_of(layers[node]) if node in layers else {} for node in nodes]
-    crossing = _crossing(nodes)
+    crossing = _crossing(nodes, replace(graph, outputs=[node.output for node in layers]).pruned().nodes)
     firsts = {node.path: i for i, node in reversed(list(enumerate(nodes))) if node.path}
     cuts: list[str] = []
     start = 0
@@ -61,9 +62,13 @@ def _after_layers(graph: Graph) -> list[Node]:
     return nodes
 
 
-def _crossing(nodes: Sequence[Node]) -> list[int]:
-    """For each node, the elements that earlier ones make and that it or later ones read."""
-    last_reader = {x: i for i, node in enumerate(nodes) for x in node.inputs}
+def _crossing(nodes: Sequence[Node], readers: Sequence[Node]) -> list[int]:
+    """For each node, the elements that earlier ones make and that it or later `readers` read.
+
+    A node that leads to no layer is no such reader, since it goes in the part that makes its operands.
+    """
+    counted = set(readers)
+    last_reader = {x: i for i, node in enumerate(nodes) if node in counted for x in node.inputs}
     changes = [0] * (len(nodes) + 1)
     for i, node in enumerate(nodes):
         for y in (y for y in node.outputs if y in last_reader):

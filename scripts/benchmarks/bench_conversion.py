@@ -3,6 +3,7 @@
 Each is a process of its own, imports included. The peer needs the `bench` extra.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -21,6 +22,19 @@ STACKS = {
     "3,000 nodes": (1000, 8),
     "30,000 nodes": (10_000, 8),
 }
+# Llama 3.2's smallest, with 1.24 billion weights.
+LARGE = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
+CONVERT = Path(__file__).parents[1] / "convert_model.py"
 
 
 def through_pytorch(output: str) -> None:
@@ -78,6 +92,26 @@ def stack_of_layers(name: str, output: str) -> None:
     print(time.perf_counter() - start)
 
 
+def large_model(folder: str) -> None:
+    """Saves one with random weights in bfloat16."""
+    import mlx.core as mx
+    import numpy as np
+    from mlx.utils import tree_flatten
+    from mlx_lm.models import llama
+
+    def drawn(shape: tuple[int, ...]) -> mx.array:
+        values = 0.02 * numbers.standard_normal(shape, np.float32) if len(shape) > 1 else np.ones(shape)
+        weight = mx.array(values, mx.bfloat16)
+        mx.eval(weight)
+        return weight
+
+    numbers = np.random.default_rng(0)
+    shapes = tree_flatten(llama.Model(llama.ModelArgs.from_dict(LARGE)).parameters())
+    Path(folder).mkdir()
+    mx.save_safetensors(f"{folder}/model.safetensors", {name: drawn(x.shape) for name, x in shapes})
+    Path(folder, "config.json").write_text(json.dumps(LARGE))
+
+
 def run(*arguments: object) -> tuple[float, float, str]:
     """Seconds, peak gigabytes and output of a Python process."""
     with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryFile("w+") as errors:
@@ -92,14 +126,23 @@ def run(*arguments: object) -> tuple[float, float, str]:
 
 
 def language_model_rows(folder: Path) -> Iterator[list[object]]:
-    convert = Path(__file__).parents[1] / "convert_model.py", MODEL, "--seq-len", LENGTH, "-o"
+    convert = CONVERT, MODEL, "--seq-len", LENGTH, "-o"
     # This also checks the result, and brings the model into the cache for the others.
     verified = run(*convert, folder / "verified.mlpackage")
     plain = run(*convert, folder / "plain.mlpackage", "--no-verify")
     peer = run(__file__, "through_pytorch", folder / "peer.mlpackage")
     yield ["coremltools, from PyTorch", *peer[:2], "", ""]
     yield ["mlxbridge convert --no-verify", *plain[:2], peer[0] / plain[0], "4x, under 0.75 GB"]
-    yield ["mlxbridge convert", *verified[:2], peer[0] / verified[0], "faster"]
+    yield ["mlxbridge convert", *verified[:2], peer[0] / verified[0], "2x"]
+
+
+def memory_rows(folder: Path) -> Iterator[list[object]]:
+    run(__file__, "large_model", folder / "large")
+    for options in (["--no-verify"], []):
+        output = folder / "large.mlpackage"
+        seconds, gigabytes, report = run(CONVERT, folder / "large", "-o", output, "--json", *options)
+        size = json.loads(report)["bytes"] / 1e9
+        yield [" ".join(["mlxbridge convert", *options]), seconds, gigabytes, size, gigabytes / size]
 
 
 def scaling_rows(folder: Path) -> Iterator[list[object]]:
@@ -114,10 +157,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         header = ["Whole process", "Seconds", "Peak GB", "Speed-up", "Target"]
         print_table(f"Converting {MODEL} at {LENGTH} tokens", header, language_model_rows(Path(folder)))
+        title = "Converting 1.24 billion weights, with a cache. Target: under twice the package in memory"
+        header = ["Whole process", "Seconds", "Peak GB", "Package GB", "Ratio"]
+        print_table(title, header, memory_rows(Path(folder)))
         title = "Converting stacks of layers. Target: linear time, and memory under twice the weights"
         print_table(title, ["Model", "Seconds", "Peak GB"], scaling_rows(Path(folder)))
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (main, stack_of_layers, through_pytorch)}
+    jobs = {job.__name__: job for job in (main, large_model, stack_of_layers, through_pytorch)}
     jobs[sys.argv[1] if sys.argv[1:] else "main"](*sys.argv[2:])

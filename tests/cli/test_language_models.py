@@ -10,6 +10,8 @@ from pathlib import Path
 import mlx.core as mx
 import mlx_lm
 import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.tuner.utils import linear_to_lora_layers
 from small_models import save_model
 
 import mlxbridge
@@ -178,3 +180,80 @@ def test_a_quantised_model_keeps_its_size_or_fits_the_neural_engine(run, model):
     assert sizes[1] < 0.4 * sizes[0]
     assert shares[0] > 0.99 and shares[1] < 0.1
     assert mlxbridge.load("m.mlpackage").outputs[0].name == "logits"
+
+
+def save_adapter(model_folder, kind):
+    """As mlx_lm.lora saves one. Returns the adapted model as mlx-lm runs it."""
+    keys = ["self_attn.q_proj", "mlp.down_proj", "model.embed_tokens"]
+    settings = {"rank": 4, "scale": 2.0, "dropout": 0.1, "keys": keys}
+    model = mlx_lm.utils.load_model(model_folder)[0]
+    model.freeze()
+    linear_to_lora_layers(model, 1, settings, use_dora=kind == "dora")
+    trained = tree_flatten(model.trainable_parameters())
+    Path("adapter").mkdir()
+    mx.save_safetensors(
+        "adapter/adapters.safetensors", {k: x + 0.1 * mx.random.normal(x.shape) for k, x in trained}
+    )
+    config = {"fine_tune_type": kind, "num_layers": 1, "lora_parameters": settings}
+    Path("adapter/adapter_config.json").write_text(json.dumps(config))
+    adapted = mlx_lm.utils.load_adapters(mlx_lm.utils.load_model(model_folder)[0], "adapter")
+    adapted.set_dtype(mx.float32)
+    return adapted.eval()
+
+
+@pytest.mark.parametrize(("kind", "is_quantised"), [("lora", False), ("dora", False), ("lora", True)])
+def test_an_adapter_is_part_of_the_package(run, model, kind, is_quantised):
+    if is_quantised:
+        mlx_lm.convert(str(model), "four_bits", quantize=True, q_group_size=32)
+        model = Path("four_bits")
+    adapted, ids = save_adapter(model, kind), mx.arange(8)[None]
+    options = "--seq-len", 8, "--precision", "float32", "-o", "m.mlpackage"
+    assert run("convert", model, "--adapter-path", "adapter", *options).status == 0
+    expected = adapted(ids)
+    assert mx.abs(mlxbridge.load("m.mlpackage")(ids) - expected).max() < 3e-3 * mx.abs(expected).max()
+    assert run("verify", "m.mlpackage", model, "--adapter-path", "adapter", "--tokens", 32).status == 0
+    assert run("verify", "m.mlpackage", model, "--tokens", 32).status == 1
+
+
+def test_an_adapter_that_does_not_fit_is_named(run, model):
+    assert "nowhere does not exist" in run("convert", model, "--adapter-path", "nowhere").error
+    assert "no adapter_config.json" in run("convert", model, "--adapter-path", model).error
+    save_adapter(save_model(Path("other"), "llama", intermediate_size=32), "lora")
+    assert "cannot load the adapter in adapter" in run("convert", model, "--adapter-path", "adapter").error
+    assert "is for language models" in run("convert", "f.py:f", "--adapter-path", "adapter").error
+
+
+def test_a_model_too_large_for_an_iphone_is_split_unless_one_package_is_asked_for(run, model, monkeypatch):
+    monkeypatch.setattr("mlxbridge.coreml.neural_engine.IPHONE_BYTES", 100_000)
+    options = "--context", 32, "--no-verify"
+    assert "It is in 2 parts" in run("convert", model, *options).out
+    assert "name the output m.mlxbridge" in run("convert", model, *options, "-o", "m.mlpackage").err
+    whole, parts = (run("generate", name, "Hello").out for name in ("m.mlpackage", "small.v2.mlxbridge"))
+    assert whole == parts and len(whole) > 9
+    assert run("inspect", "small.v2.mlxbridge").out.count("position: int32 [1]") == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["--seq-len", "--context"])
+def test_four_bits_are_calibrated_and_later_held_to_their_loss(run, tmp_path, form):
+    model = save_model(tmp_path / "model", "llama", mx.bfloat16, hidden_size=128, tie_word_embeddings=True)
+    Path("mine.txt").write_text("The quick brown fox jumps over the lazy dog. " * 9)
+    options = (
+        form,
+        64,
+        "--compress",
+        "palette4",
+        "--example",
+        "mine.txt",
+        "--tolerance",
+        1,
+        "-o",
+        "m.mlpackage",
+    )
+    result = run("convert", model, *options)
+    assert "text that it was not calibrated on, its KL divergence" in result.out, result.err
+    assert "that its compression allows" in run("verify", "m.mlpackage", model).out
+    assert run("verify", "m.mlpackage", model).status == 0
+    assert run("verify", "m.mlpackage", model, "--min-agreement", 100).status == 1
+    other = save_model(Path("other"), "llama", hidden_size=128, tie_word_embeddings=False)
+    assert run("verify", "m.mlpackage", other).status == 1

@@ -54,7 +54,7 @@ def test_the_context_is_a_limit(converted):
 @pytest.mark.parametrize("name", ["mamba", "mamba2"])
 def test_a_mamba_state_stays_float32_in_a_float16_package(tmp_path, name):
     model = load_model(save_model(tmp_path / "model", name, mx.bfloat16))
-    convert_cached(model, 32, chunk=8).save(tmp_path / "m.mlpackage")
+    convert_cached(model, 32, chunk=8, verify=False).save(tmp_path / "m.mlpackage")
     for function in read_package(tmp_path / "m.mlpackage").functions.values():
         carried = {value for value in function.block.inputs if value.name == "cache_state_0_1"}
         for op in function.ops:
@@ -117,6 +117,6 @@ def test_a_first_token_with_huge_activations_generates_as_in_mlx(tmp_path, verif
 
 
 def test_generation_stops_at_logits_that_are_not_finite():
-    session = Session(None, lambda *_: (mx.array([[[1.0, mx.nan]]]), {}), {}, chunk=4, context=8)
+    session = Session(None, lambda _: [np.array([[[1.0, np.nan]]])], {}, chunk=4, context=8)
     with pytest.raises(mlxbridge.MLXBridgeError, match="logits are not finite after 1 tokens"):
         next(session.generate([1]))
