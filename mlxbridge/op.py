@@ -1,9 +1,8 @@
 """The one place that picks an op's kernel, portable form or tracer, and attaches its transforms."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any, cast
 
@@ -11,37 +10,15 @@ import mlx.core as mx
 
 from mlxbridge.arrays import alias
 from mlxbridge.msl import CannotLaunch, Target, choose_target, current_backend, outside_transforms
+from mlxbridge.msl.replay import note, replayed
+from mlxbridge.msl.replay import recording as recording
 
 Arrays = tuple[mx.array, ...]
 Operands = Sequence[mx.array | None]
 Form = Callable[..., Arrays]
 
-# On the CPU, mx.compile would take a second to fuse each run of elementwise ops between the launches.
-_REPLAYED_ON = ("metal", "cuda")
-_MAX_REPLAYS = 64  # sets of shapes per op; later ones run Python each time
-
 # Graph capture sets this. It is called as tracer(op, portable_form, operands) in place of the op.
 tracer: ContextVar[Callable[["Op", Form, Operands], Arrays] | None] = ContextVar("tracer", default=None)
-
-_log: ContextVar[list[tuple[str, str]] | None] = ContextVar("log", default=None)
-
-
-@contextmanager
-def recording() -> Iterator[list[tuple[str, str]]]:
-    """Collect (op name, path) for each op that this thread runs; a path is a target or "portable"."""
-    paths: list[tuple[str, str]] = []
-    token = _log.set(paths)
-    try:
-        yield paths
-    finally:
-        _log.reset(token)
-
-
-@dataclass(frozen=True)
-class _Traced:
-    """What a replay recorded while it was traced. `mx.compile` hands it back with every result."""
-
-    paths: list[tuple[str, str]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +37,8 @@ class Op:
         batched: Positions of the operands whose first axis is a batch axis, as every output's is.
             `mx.vmap` over only these stays on the kernel.
         float32: Conversion must keep the op's arithmetic in float32, as a recurrent state needs.
-        replay: The launches depend on shapes, dtypes and static values alone, so on a GPU
-            `mx.compile` may repeat them without running Python. For ops that get small inputs.
+        replay: The launches depend on shapes, dtypes and static values alone, so a later call, or
+            its gradient, may repeat them without running Python.
     """
 
     name: str
@@ -71,49 +48,22 @@ class Op:
     batched: Collection[int] = ()
     float32: bool = False
     replay: bool = False
-    _replays: dict[Hashable, Callable[..., tuple[Arrays, _Traced]]] = field(
-        default_factory=dict, init=False, repr=False
-    )
 
     def __call__(self, *operands: mx.array | None, **static: Hashable) -> Arrays:
         trace = tracer.get()
         if trace is not None:
             return trace(self, partial(self.portable, **static), operands)
         if self.kernel is None or current_backend() == "portable":
-            _note((self.name, "portable"))
+            note((self.name, "portable"))
             return self.portable(*operands, **static)
-        target = choose_target()
-        if self.replay and target in _REPLAYED_ON:
-            key = (*[x if x is None else x.shape for x in operands], *static.items())
-            if key not in self._replays and len(self._replays) < _MAX_REPLAYS:
-                self._replays[key] = mx.compile(partial(self._run_recorded, target, static))
-            if replay := self._replays.get(key):
-                outputs, traced = replay(*operands)
-                _note(*traced.paths)
-                return outputs
-        return self._run(target, operands, static)
+        present = tuple([i for i, x in enumerate(operands) if x is not None])
+        run = _bind(self, choose_target(), len(operands), present, **static)
+        return run(*operands) if len(present) == len(operands) else run(*[operands[i] for i in present])
 
     @cached_property
     def with_portable_gradient(self) -> "Op":
         """This op, for a call that needs a gradient which `backward` leaves out, such as a window's."""
         return replace(self, backward=None)
-
-    def _run_recorded(
-        self, target: Target, static: dict[str, Hashable], *operands: mx.array | None
-    ) -> tuple[Arrays, _Traced]:
-        with recording() as paths:
-            return self._run(target, operands, static), _Traced(paths)
-
-    def _run(self, target: Target, operands: Operands, static: dict[str, Hashable]) -> Arrays:
-        present = tuple([i for i, x in enumerate(operands) if x is not None])
-        run = _bind(self, target, len(operands), present, **static)
-        return run(*operands) if len(present) == len(operands) else run(*[operands[i] for i in present])
-
-
-def _note(*paths: tuple[str, str]) -> None:
-    log = _log.get()
-    if log is not None:
-        log.extend(paths)
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -142,15 +92,22 @@ def _bind(op: Op, target: Target, count: int, present: tuple[int, ...], /, **sta
         body = _kernel_or_portable(f"{op.name}.backward", target, by_kernel, by_portable)
         return _with_rules(body, by_portable, _differentiated, _jvp_by_transposition)
 
+    def repeatable(form: Form) -> Form:
+        return replayed(form) if op.replay else form
+
+    @cache
+    def repeatable_gradient(forward: Form, sizes: tuple[int, int]) -> Form:
+        return repeatable((gradient if op.backward else _differentiated)(forward, sizes))
+
     body = _kernel_or_portable(op.name, target, kernel, portable)
     batched = [at for at, i in enumerate(present) if i in op.batched]
-    run = _with_rules(body, portable, cache(gradient) if op.backward else _differentiated, _jvp, batched)
+    with_rules = _with_rules(body, portable, repeatable_gradient, _jvp, batched)
 
-    def run_on_cpu(*arrays: mx.array) -> Arrays:
+    def run(*arrays: mx.array) -> Arrays:
         """The rules' own nodes would be a large part of a small call."""
-        return tuple(map(alias, body(*arrays))) if outside_transforms() else run(*arrays)
+        return tuple(map(alias, body(*arrays))) if outside_transforms() else with_rules(*arrays)
 
-    return run_on_cpu if target == "cpu" else run
+    return repeatable(run)
 
 
 def _kernel_or_portable(name: str, target: Target, kernel: Form, portable: Form) -> Form:
@@ -162,9 +119,9 @@ def _kernel_or_portable(name: str, target: Target, kernel: Form, portable: Form)
             except CannotLaunch:
                 pass
             else:
-                _note((name, target))
+                note((name, target))
                 return outputs
-        _note((name, "portable"))
+        note((name, "portable"))
         return tuple(portable(*arrays))
 
     return run

@@ -1,6 +1,9 @@
 // A kernel on the CPU as a lazy node of MLX's graph. Built once, against the installed MLX, as a library of its own.
 #pragma once
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <future>
 #include <thread>
 
@@ -8,6 +11,7 @@
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
+#include "tape.h"
 
 namespace msl::detail {
 
@@ -16,6 +20,12 @@ static size_t instance_offset;
 static mx::Primitive* messenger;
 
 static mx::array& array_in(int64_t python_object) { return *reinterpret_cast<mx::array*>(python_object + instance_offset); }
+
+static std::vector<mx::array> arrays_in(const int64_t* python_objects, int count) {
+  std::vector<mx::array> arrays;
+  for (int i = 0; i < count; ++i) arrays.push_back(array_in(python_objects[i]));
+  return arrays;
+}
 
 // Python raises the error, and MLX's bindings carry it through the C++ frames to whoever called MLX.
 [[noreturn]] static void raise(const HostKernel& kernel, int line, const char* message) {
@@ -51,6 +61,14 @@ static void drain(mx::Stream stream) {
   mx::scheduler::check_error(stream);
 }
 
+// As NumPy does. Touching fresh memory a small page at a time can take longer than the kernel.
+static void prefer_huge_pages(mx::array& x) {
+#ifdef MADV_HUGEPAGE
+  const size_t page = getpagesize(), first = size_t(x.data<char>()) / page * page;
+  if (x.nbytes() >= 4 << 20) madvise((void*)first, x.nbytes(), MADV_HUGEPAGE);
+#endif
+}
+
 class Node : public mx::Primitive {
  public:
   using Arrays = std::vector<mx::array>;
@@ -74,6 +92,7 @@ class Node : public mx::Primitive {
     if (kernel.mode != UNCHECKED || bytes >= LARGE_BYTES) drain(stream());
     for (mx::array& y : outputs) {
       y.set_data(mx::allocator::malloc(y.nbytes()));
+      prefer_huge_pages(y);
       dispatch.add_output(y, init_value);
     }
     if (kernel.mode == UNCHECKED) return encoder.dispatch([dispatch = std::move(dispatch)]() mutable { dispatch.run(); });
@@ -122,14 +141,16 @@ MSL_EXPORT void msl_connect(size_t instance_offset, int64_t messenger) {
   detail::messenger = (new std::shared_ptr(detail::array_in(messenger).primitive_ptr()))->get();
 }
 
-// Whether this thread is inside any transform: only there does an array that is marked as a tracer count as one.
-MSL_EXPORT bool msl_in_transform() {
-  static const mlx::core::array* const probe = [] {
-    auto* marked = new mlx::core::array(0);
-    marked->set_tracer(true);
-    return marked;
+// All that this thread's new nodes depend on, besides their inputs: its stream, times four, plus 1 inside a
+// transform, where an array that is marked as a tracer counts as one, and 2 inside a rule, where any array does.
+MSL_EXPORT int msl_situation() {
+  namespace mx = mlx::core;
+  static const mx::array *const plain = new mx::array(0), *const marked = [] {
+    auto* probe = new mx::array(0);
+    probe->set_tracer(true);
+    return probe;
   }();
-  return probe->is_tracer();
+  return 4 * mx::default_stream(mx::default_device()).index + marked->is_tracer() + plain->is_tracer();
 }
 
 // `numbers` holds the mode, whether inputs must be row-contiguous, the counts of inputs, outputs, cores and
@@ -147,8 +168,6 @@ MSL_EXPORT bool msl_add_node(const msl::detail::HostKernel* kernel, const int64_
   using namespace msl::detail;
   const auto triple = [&](int at) { return Triple{unsigned(numbers[at]), unsigned(numbers[at + 1]), unsigned(numbers[at + 2])}; };
   const int64_t *inputs = numbers + 6, *outputs = inputs + kernel->inputs, *next = outputs + kernel->outputs;
-  std::vector<mx::array> arrays;
-  for (int i = 0; i < kernel->inputs; ++i) arrays.push_back(array_in(inputs[i]));
   std::vector<mx::Shape> shapes(kernel->outputs);
   std::vector<mx::Dtype> dtypes;
   for (int i = 0; i < kernel->outputs; ++i) {
@@ -160,7 +179,30 @@ MSL_EXPORT bool msl_add_node(const msl::detail::HostKernel* kernel, const int64_
     dtypes.push_back(array_in(outputs[i]).dtype());
   }
   const auto node = std::make_shared<Node>(*kernel, Geometry{triple(0), triple(3)}, init_value ? std::optional(*init_value) : std::nullopt);
-  arrays = mx::array::make_arrays(std::move(shapes), dtypes, node, arrays);
+  const auto arrays = mx::array::make_arrays(std::move(shapes), dtypes, node, arrays_in(inputs, kernel->inputs));
   for (int i = 0; i < kernel->outputs; ++i) array_in(outputs[i]).overwrite_descriptor(arrays[i]);
   return true;
 }
+
+// Points each Python object at a new array of the same shape and dtype, which nothing can evaluate.
+MSL_EXPORT void msl_forget_values(const int64_t* objects, int count) {
+  for (int i = 0; i < count; ++i) {
+    mlx::core::array& x = msl::detail::array_in(objects[i]);
+    x.overwrite_descriptor(mlx::core::array(x.shape(), x.dtype(), nullptr, {}));
+  }
+}
+
+// Here and below, `objects` holds the inputs and then the outputs. Returns null if the tape would be too large.
+MSL_EXPORT void* msl_record(const int64_t* objects, int inputs, int outputs) {
+  using namespace msl::detail;
+  Tape tape(arrays_in(objects, inputs), arrays_in(objects + inputs, outputs));
+  return tape.is_whole() ? new Tape(std::move(tape)) : nullptr;
+}
+
+MSL_EXPORT void msl_replay(const msl::detail::Tape* tape, const int64_t* objects, int inputs) {
+  using namespace msl::detail;
+  const int64_t* next = objects + inputs;
+  for (const mx::array& y : tape->replay(arrays_in(objects, inputs))) array_in(*next++).overwrite_descriptor(y);
+}
+
+MSL_EXPORT void msl_erase(const msl::detail::Tape* tape) { delete tape; }

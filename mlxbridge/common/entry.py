@@ -11,6 +11,7 @@ import numpy as np
 from mlxbridge.accuracy import on_host
 from mlxbridge.arrays import holds_arrays, stacked
 from mlxbridge.internals.tracers import under_transform
+from mlxbridge.msl.replay import replayed
 from mlxbridge.op import Op, tracer
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,6 +21,8 @@ _PLAIN = frozenset({int, float, bool, str, type(None), np.ndarray})
 
 def entry_point(*differentiable: str, float32: bool = True) -> Callable[[F], F]:
     """See to it that no MLX array among a function's arguments silently loses its gradient.
+
+    The function must be pure, since a call like an earlier one may be replayed.
 
     Args:
         differentiable: The parameters that gradients reach. A list that holds MLX arrays is stacked for
@@ -37,14 +40,19 @@ def entry_point(*differentiable: str, float32: bool = True) -> Callable[[F], F]:
                 return stacked(value, name)
             return constant(value, name)
 
-        @wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def checked(*args: Any, **kwargs: Any) -> Any:
             args = (*map(taken, names, args), *args[len(names) :])
             kwargs = {name: taken(name, value) for name, value in kwargs.items()}
             if not float32 or tracer.get() is None:
                 return function(*args, **kwargs)
             arrays = [value for value in (*args, *kwargs.values()) if isinstance(value, mx.array)]
             return in_float32(function.__name__, lambda: function(*args, **kwargs), *arrays)
+
+        repeatable = replayed(checked)
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (repeatable if tracer.get() is None else checked)(*args, **kwargs)
 
         return cast(F, call)
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import threading
 from array import array
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from enum import IntEnum
 from functools import cache
 from typing import NoReturn
@@ -11,7 +13,7 @@ from typing import NoReturn
 import mlx.core as mx
 
 from mlxbridge.arrays import alias
-from mlxbridge.errors import KernelError
+from mlxbridge.errors import KernelError, MLXBridgeError
 from mlxbridge.internals import extension
 from mlxbridge.internals.checks import assumption
 from mlxbridge.internals.instances import instance_offset
@@ -28,6 +30,7 @@ _FLAGS = ("-std=c++20", "-O1", "-DNDEBUG", "-pthread", "-Wno-deprecated-declarat
 _ROLES = {"pointer": 0, "scalar": 0, "shape": 1, "strides": 2, "ndim": 3}
 # By the address of the C++ kernel, for its errors. A node may outlive everything else that Python had.
 _defined: dict[int, Generated] = {}
+_loaded = threading.Event()
 
 
 class Mode(IntEnum):
@@ -45,15 +48,29 @@ def load_library() -> ctypes.PyDLL:
     libraries = (str(mlx), "-Xlinker", "-rpath", "-Xlinker", str(mlx.parent))
     installed = f"// {mx.__version__} {mlx.stat().st_size}\n"  # type: ignore[attr-defined]
     path = toolchain.build_host_library(installed + _SOURCE, (*_FLAGS, f"-I{extension.INCLUDE}"), libraries)
-    return toolchain.load(path, ctypes.PyDLL)
+    library = toolchain.load(path, ctypes.PyDLL)
+    _loaded.set()
+    return library
+
+
+@cache
+def load_in_background() -> None:
+    """For a caller that can do without the library, and should not wait for it to be built."""
+
+    def load() -> None:
+        with suppress(KernelError, OSError):
+            load_library()
+
+    with suppress(RuntimeError):  # the interpreter is exiting
+        threading.Thread(target=load).start()
 
 
 @once
-def _connected_library() -> ctypes.PyDLL:
+def connected_library() -> ctypes.PyDLL:
     library = load_library()
     library.msl_connect.argtypes = ctypes.c_size_t, ctypes.py_object
-    library.msl_define.restype = ctypes.c_void_p
-    library.msl_add_node.restype = library.msl_in_transform.restype = ctypes.c_bool
+    library.msl_define.restype = library.msl_record.restype = ctypes.c_void_p
+    library.msl_add_node.restype = ctypes.c_bool
     library.msl_connect(instance_offset(), extension.messenger(_raise))
     return library
 
@@ -82,7 +99,7 @@ def _check_tracing() -> bool:
     answers = []
 
     def ask(x: mx.array) -> mx.array:
-        answers.append(_connected_library().msl_in_transform())
+        answers.append(bool(connected_library().msl_situation() % 4))
         return x
 
     x = mx.array([0.0])
@@ -92,15 +109,25 @@ def _check_tracing() -> bool:
     return answers == [True] * 3
 
 
+def situation() -> int | None:
+    """Stands for this thread's stream, and for whether it is in a transform. None until the library is there."""
+    ask = _loaded.is_set() and _situation_function()
+    return ask() if ask else None
+
+
 def outside_transforms() -> bool:
-    """Whether this thread is known to be in no transform. Before any kernel is built, it is not known."""
-    return bool(_defined) and not _in_transform()()
+    """Whether this thread is known to be in no transform."""
+    found = situation()
+    return found is not None and found % 4 == 0
 
 
 @cache
-def _in_transform() -> Callable[[], bool]:
-    _check_tracing()
-    return _connected_library().msl_in_transform
+def _situation_function() -> Callable[[], int] | None:
+    try:
+        _check_tracing()
+    except MLXBridgeError:  # a kernel on the CPU reports it, and a GPU's can do without
+        return None
+    return connected_library().msl_situation
 
 
 def load_build(
@@ -119,7 +146,7 @@ def _define(run: int, mode: Mode, generated: Generated) -> ctypes.c_void_p:
     roles = [number for p in parameters for number in (_ROLES[p.role], p.array)]
     numbers = array("q", [mode, definition.ensure_row_contiguous, *counts, *roles])
     names = (ctypes.c_char_p * len(parameters))(*[p.name.encode() for p in parameters])
-    kernel = _connected_library().msl_define(ctypes.c_void_p(run), numbers.tobytes(), names)
+    kernel = connected_library().msl_define(ctypes.c_void_p(run), numbers.tobytes(), names)
     _defined[kernel] = generated
     return ctypes.c_void_p(kernel)
 
@@ -127,7 +154,7 @@ def _define(run: int, mode: Mode, generated: Generated) -> ctypes.c_void_p:
 class HostBuild:
     def __init__(self, run: int, mode: Mode, generated: Generated, output_dtypes: Sequence[mx.Dtype]) -> None:
         self.kernel = _define(run, mode, generated)
-        self.add_node = _connected_library().msl_add_node
+        self.add_node = connected_library().msl_add_node
         self.blanks = [mx.zeros((), dtype, stream=mx.cpu) for dtype in output_dtypes]
 
     def __call__(
