@@ -7,18 +7,23 @@
 #endif
 
 // UNROLL asks every compiler to unroll a loop with a constant count; GPU_UNROLL leaves it to the CPU's.
+// So does OUTER_LOOP, for a loop around a short one: clang would unroll that, and vectorise this with gathers.
 #if defined(__METAL_VERSION__) || defined(__CUDA_ARCH__)
 #define UNROLL _Pragma("unroll")
 #define GPU_UNROLL UNROLL
+#define OUTER_LOOP UNROLL
 #elif defined(MSL_STRICT)
 #define UNROLL
 #define GPU_UNROLL
+#define OUTER_LOOP
 #elif defined(__clang__)
 #define UNROLL _Pragma("unroll")
 #define GPU_UNROLL
+#define OUTER_LOOP _Pragma("clang loop vectorize(disable)")
 #else
 #define UNROLL _Pragma("GCC unroll 64")
 #define GPU_UNROLL
+#define OUTER_LOOP
 #endif
 
 // N = 2 or 4 consecutive elements, from any address space and at any alignment: a view of an MLX array

@@ -37,3 +37,12 @@ METAL_FUNC DoubleFloat reciprocal(DoubleFloat a) {
   const float guess = 1.0f / a.high;
   return normalised(guess, guess * (exactly(1.0f) - a * exactly(guess)).high);
 }
+
+// Several of them, with like parts together.
+template <int COUNT>
+struct DoubleFloats {
+  float high[COUNT], low[COUNT];
+
+  METAL_FUNC DoubleFloat operator[](int i) const thread { return {high[i], low[i]}; }
+  METAL_FUNC void set(int i, DoubleFloat x) thread { high[i] = x.high, low[i] = x.low; }
+};

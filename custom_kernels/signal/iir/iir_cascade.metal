@@ -1,3 +1,4 @@
+#include "common/transpose.h"
 #include "signal/iir/iir_cascade.h"
 // SECTIONS second-order sections in series.
 //
@@ -50,18 +51,17 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
   const size_t origin = row * length + (REVERSE ? length - 1 - tile * TILE : tile * TILE);
   const auto source = x + origin;
   if (count == TILE) {
-    GPU_UNROLL for (int c = 0; c < SIDE; ++c)
-      for (int k = 0; k < HELD; ++k)
+    OUTER_LOOP for (int c = 0; c < SIDE; ++c)
+      SIMD_LOOP for (int k = 0; k < HELD; ++k)
         stage[c][lane + k] = (source + STEP * lane)[STEP * (c * SIDE + k)] - level_in;
   } else {
-    GPU_UNROLL for (int c = 0; c < SIDE; ++c)
-      for (int k = lane; k < lane + HELD; ++k)
+    OUTER_LOOP for (int c = 0; c < SIDE; ++c)
+      SIMD_LOOP for (int k = lane; k < lane + HELD; ++k)
         stage[c][k] = c * SIDE + k < count ? source[STEP * (c * SIDE + k)] - level_in : 0.0f;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   float u[SIDE][HELD];  // u[j][k] is sample j of chunk lane + k
-  GPU_UNROLL for (int j = 0; j < SIDE; ++j)
-    for (int k = 0; k < HELD; ++k) u[j][k] = stage[lane + k][j];
+  copy_transposed<HELD, SIDE>(&u[0][0], HELD, &stage[lane][0], SIDE + 1);
 
   // The row ends `tail` samples into one chunk, whose lane reports the final state.
   const int final_chunk = (count - 1) / SIDE, tail = count - final_chunk * SIDE;
@@ -130,16 +130,16 @@ for (int tile = span * tiles_per_span; tile < end; ++tile) {
     }
   }
 
-  GPU_UNROLL for (int j = 0; j < SIDE; ++j)
-    for (int k = 0; k < HELD; ++k) stage[lane + k][j] = u[j][k];
+  copy_transposed<SIDE, HELD>(&stage[lane][0], SIDE + 1, &u[0][0], HELD);
   threadgroup_barrier(mem_flags::mem_threadgroup);
   const auto result = y + origin;
   if (count == TILE) {
-    GPU_UNROLL for (int c = 0; c < SIDE; ++c)
-      for (int k = 0; k < HELD; ++k)
+    OUTER_LOOP for (int c = 0; c < SIDE; ++c)
+      SIMD_LOOP for (int k = 0; k < HELD; ++k)
         (result + STEP * lane)[STEP * (c * SIDE + k)] = stage[c][lane + k] + level_out;
   } else {
-    for (int i = lane; i < count; i += LANES) result[STEP * i] = stage[i / SIDE][i % SIDE] + level_out;
+    for (int c = 0; c <= final_chunk; ++c)
+      for (int k = lane; k < min(SIDE, count - c * SIDE); k += LANES) result[STEP * (c * SIDE + k)] = stage[c][k] + level_out;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }

@@ -25,8 +25,8 @@ const float level = levels[2 * row];
 for (int tile = span * tiles_per_span; tile < (span + 1) * tiles_per_span; ++tile) {
   const auto source = x + row * length + (REVERSE ? length - 1 - tile * TILE : tile * TILE) + STEP * lane;
   float u[SIDE][HELD];
-  GPU_UNROLL for (int c = 0; c < SIDE; ++c)
-    for (int k = 0; k < HELD; ++k) u[c][k] = source[STEP * (c * SIDE + k)] - level;
+  OUTER_LOOP for (int c = 0; c < SIDE; ++c)
+    SIMD_LOOP for (int k = 0; k < HELD; ++k) u[c][k] = source[STEP * (c * SIDE + k)] - level;
   // Inside the loop, this also keeps compilers from holding the whole table in registers.
   threadgroup_barrier(mem_flags::mem_threadgroup);
 

@@ -1,6 +1,7 @@
-"""One second-order section whose coefficients are arrays: they may be traced, and differ by row and frame."""
+"""Second-order sections whose coefficients are arrays: they may be traced, and differ by row and frame."""
 
 from functools import reduce
+from itertools import zip_longest
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -19,34 +20,50 @@ _CARRY = Kernel("signal/iir/varying_carry", inputs=("maps", "starts", "span"), o
 _SECTION = Kernel(
     "signal/iir/varying_section",
     inputs=("x", "table", "plan", "states", "input", "output"),
-    outputs=("y", "last", "extra"),
+    outputs=("y", "last", "maps", "shares"),
 )
 
 _TABLE_COLUMNS = 20
 _SEGMENT = 128  # the most samples that a thread runs through, in which the rounding of a pole builds up
-_COLUMNS, _GRADIENT_COLUMNS = 32, 16  # samples staged at once; a gradient stages three arrays
+_COLUMNS, _GRADIENT_COLUMNS = 32, 16  # samples that a GPU stages at once; a gradient stages three arrays
 _RUN = 32  # maps that a GPU's thread takes in turn
 _TILE = 64
+_HELD = 16  # segments or entries that the CPU takes side by side
 _FEW_SEGMENTS = 4
+MOST_SECTIONS = 4  # in one op, which keeps each one's output for the gradient
 _UNUSED = ((4,), mx.float32)
 
 _Maps = tuple[mx.array, mx.array]
 
 
-def run_section(
+def run_cascade(
     sos: mx.array, residue: mx.array | None, x: mx.array, zi: mx.array | None, reverse: bool = False
 ) -> Arrays:
-    """Filter real rows, and give SciPy's final state [rows, 2] too.
+    """Filter real rows, and give SciPy's final states [rows, sections, 2] too.
 
     Args:
-        sos: [rows, frames, 6], where the frames divide the samples.
+        sos: [rows, frames, sections, 6], where the frames divide the samples.
         residue: What rounding the coefficients to float32 took from them.
     """
-    return _OP(sos, residue, x, zi, reverse=reverse)
+    *_, y, zf = _OP(sos, residue, x, zi, reverse=reverse)
+    return y, zf
 
 
 def _portable(
     sos: mx.array, residue: mx.array | None, x: mx.array, zi: mx.array | None, *, reverse: bool
+) -> Arrays:
+    """Each section's output, and then the final states."""
+    outputs, finals = [], []
+    for i in range(sos.shape[2]):
+        its_residue = None if residue is None else residue[:, :, i]
+        x, final = _one_section(sos[:, :, i], its_residue, x, None if zi is None else zi[:, i], reverse)
+        outputs.append(x)
+        finals.append(final)
+    return *outputs, mx.stack(finals, axis=1)
+
+
+def _one_section(
+    sos: mx.array, residue: mx.array | None, x: mx.array, zi: mx.array | None, reverse: bool
 ) -> Arrays:
     """A scan of the maps that the samples apply to the state.
 
@@ -55,7 +72,7 @@ def _portable(
     """
     if reverse:
         flipped = None if residue is None else residue[:, ::-1]
-        y, zf = _portable(sos[:, ::-1], flipped, x[:, ::-1], zi, reverse=False)
+        y, zf = _one_section(sos[:, ::-1], flipped, x[:, ::-1], zi, reverse=False)
         return y[:, ::-1], zf
     rows, frames, _ = sos.shape
     hold = x.shape[1] // frames
@@ -101,32 +118,41 @@ class _Pass(NamedTuple):
     adjoint: bool = False
 
     def __call__(
-        self, sos: mx.array, residue: mx.array | None, x: mx.array, zi: mx.array | None, *forward: mx.array
-    ) -> Arrays:
-        """The output and the final state. Given the `forward` input and output, each segment's gradients."""
-        rows, frames, _ = sos.shape
+        self, sos: mx.array, residue: mx.array | None, x: mx.array, zi: mx.array | None, *signals: mx.array
+    ) -> tuple[list[mx.array], mx.array, list[mx.array]]:
+        """Each section's output, the final states, and each section's shares of its gradient.
+
+        The adjoint takes the last section first, and needs the `signals` into and out of each.
+        """
+        rows, frames, count, _ = sos.shape
         hold = x.shape[1] // frames
         length = min(hold, _SEGMENT)
         per_frame = ceil_div(hold, length)
         table = self._table(sos, residue, integers(length, hold - (per_frame - 1) * length))
-        plan = integers(hold, length, per_frame, frames * per_frame)
         per_segment = (rows, frames * per_frame, 6), mx.float32
-        held, lanes = (16, 1) if self.target == "cpu" else (1, 32)
-        columns = min(_GRADIENT_COLUMNS if forward else _COLUMNS, 1 << (length - 1).bit_length())
+        held, lanes = (_HELD, 1) if self.target == "cpu" else (1, 32)
+        staged = _SEGMENT if self.target == "cpu" else _GRADIENT_COLUMNS if self.adjoint else _COLUMNS
+        columns = min(staged, 1 << (length - 1).bit_length())
 
-        def launch(states: mx.array | None) -> list[mx.array]:
-            summary = states is None
-            gradient = bool(forward) and not summary
-            results = [_UNUSED, _UNUSED] if summary else [(x.shape, mx.float32), ((rows, 2), mx.float32)]
-            # x stands in for what the kernel will not read.
+        def launch(x: mx.array, states: mx.array, section: int | None, following: int | None) -> list[mx.array]:
+            """Filter by one section, and summarise the next. `states` stands in for what is not read."""
+            filters = section is not None
+            gradient = filters and self.adjoint
+            entries = [count - 1 - (i or 0) if self.backwards else i or 0 for i in (section, following)]
+            plan = integers(hold, length, per_frame, frames * per_frame, *entries)
             return _SECTION(
                 self.target,
-                [x, table, plan, x if states is None else states, *(forward if gradient else (x, x))],
-                [*results, per_segment if summary or gradient else _UNUSED],
+                [x, table, plan, states, *(signals[section:][:2] if gradient else (states, states))],
+                [
+                    *([(x.shape, mx.float32), ((rows, 2), mx.float32)] if filters else [_UNUSED] * 2),
+                    _UNUSED if following is None else per_segment,
+                    per_segment if gradient else _UNUSED,
+                ],
                 groups=(ceil_div(rows * frames * per_frame, held * lanes), 1, 1),
                 threads=32,
                 template={
-                    "SUMMARY": summary,
+                    "FILTER": filters,
+                    "SUMMARY": following is not None,
                     "GRADIENT": gradient,
                     "BACKWARDS": self.backwards,
                     "COLUMNS": columns,
@@ -134,23 +160,30 @@ class _Pass(NamedTuple):
                 },
             )
 
-        start = zero_states(rows, 2) if zi is None else self._in_kernel_order(zi)
-        y, last, gradients = launch(self._carried(launch(None)[2], start[:, None]))
-        return y, self._in_kernel_order(last), gradients
+        order = range(count)[:: -1 if self.adjoint else 1]
+        maps = launch(x, table, None, order[0])[2]
+        results = {}
+        for section, following in zip_longest(order, order[1:]):
+            start = zero_states(rows, 2) if zi is None else self._in_kernel_order(zi[:, section])
+            x, last, maps, shares = launch(x, self._carried(maps, start[:, None]), section, following)
+            results[section] = x, last, shares
+        outputs, finals, gradients = zip(*(results[i] for i in range(count)), strict=True)
+        return list(outputs), self._in_kernel_order(mx.stack(list(finals), axis=1)), list(gradients)
 
     def _in_kernel_order(self, state: mx.array) -> mx.array:
         """The adjoint has its two states swapped. Doing this twice undoes it."""
-        return state[:: -1 if self.backwards else 1, :: -1 if self.adjoint else 1]
+        return state[:: -1 if self.backwards else 1, ..., :: -1 if self.adjoint else 1]
 
     def _table(self, sos: mx.array, residue: mx.array | None, lengths: mx.array) -> mx.array:
+        held, threads = (_HELD, 1) if self.target == "cpu" else (1, _TILE)
         return _TABLE(
             self.target,
             [sos, sos if residue is None else residue, lengths],
-            [((*sos.shape[:2], _TABLE_COLUMNS), mx.float32)],
-            groups=(ceil_div(sos.size // 6, _TILE), 1, 1),
+            [((*sos.shape[:3], _TABLE_COLUMNS), mx.float32)],
+            groups=(ceil_div(sos.size // 6, held * threads), 1, 1),
             threads=_TILE,
             template={
-                "TILE": _TILE,
+                "HELD": held,
                 "PRECISE": residue is not None,
                 "BACKWARDS": self.backwards,
                 "ADJOINT": self.adjoint,
@@ -185,7 +218,8 @@ def _launch(
     *,
     reverse: bool,
 ) -> Arrays:
-    return _Pass(target, reverse)(sos, residue, x, zi)[:2]
+    outputs, zf, _ = _Pass(target, reverse)(sos, residue, x, zi)
+    return *outputs, zf
 
 
 def _backward(
@@ -193,9 +227,10 @@ def _backward(
 ) -> Operands:
     sos, residue, x, _ = operands
     assert sos is not None and x is not None
-    dy, dlast = cotangents
-    dx, dzi, shares = _Pass(target, not reverse, adjoint=True)(sos, residue, dy, dlast, x, outputs[0])
-    return _by_frame(shares.reshape(*sos.shape[:2], -1, 6)), None, dx, dzi
+    # `run_cascade` hands on no other outputs.
+    *_, dy, dlast = cotangents
+    (dx, *_), dzi, shares = _Pass(target, not reverse, adjoint=True)(sos, residue, dy, dlast, x, *outputs[:-1])
+    return _by_frame(mx.stack(shares, axis=2).reshape(*sos.shape[:2], -1, *sos.shape[2:])), None, dx, dzi
 
 
 def _by_frame(shares: mx.array) -> mx.array:

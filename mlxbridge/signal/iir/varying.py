@@ -12,7 +12,7 @@ from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.common.entry import entry_point
 from mlxbridge.op import Arrays
 from mlxbridge.signal.coefficients import holds_complex, unrounded
-from mlxbridge.signal.iir.section import run_section
+from mlxbridge.signal.iir.section import MOST_SECTIONS, run_cascade
 from mlxbridge.signal.rows import is_complex, signal_rows
 
 
@@ -78,15 +78,17 @@ def sosfilt_varying(
 def run_sections(
     sos: mx.array, residue: mx.array | None, x: mx.array, zi: mx.array | None, reverse: bool = False
 ) -> Arrays:
-    """`run_section` for each of sos [rows, frames, sections, 6], with states [rows, sections, 2]."""
+    """`run_cascade` for any number of sections, and for complex rows too."""
     if is_complex(x):
         states = (None, None) if zi is None else (zi.real, zi.astype(mx.complex64).imag)
         real = run_sections(sos, residue, x.real, states[0], reverse)
         imaginary = run_sections(sos, residue, x.imag, states[1], reverse)
         return tuple(re + 1j * im for re, im in zip(real, imaginary, strict=True))
     finals = []
-    for i in range(sos.shape[2]):
-        state = None if zi is None else zi[:, i].astype(mx.float32)
-        x, final = run_section(sos[:, :, i], None if residue is None else residue[:, :, i], x, state, reverse)
+    for first in range(0, sos.shape[2], MOST_SECTIONS):
+        some = slice(first, first + MOST_SECTIONS)
+        state = None if zi is None else zi[:, some].astype(mx.float32)
+        its_residue = None if residue is None else residue[:, :, some]
+        x, final = run_cascade(sos[:, :, some], its_residue, x, state, reverse)
         finals.append(final)
-    return x, mx.stack(finals, axis=1)
+    return x, mx.concatenate(finals, axis=1)
