@@ -1,11 +1,11 @@
 // The CPU has one thread to a group, and takes the same sample of several rows in one vector. This gets them there:
 // copy_transposed reads ROWS rows of COLUMNS values, and writes each column as a row.
 
-#if MSL_LANES != 1
+#if MSL_LANES != 1 || defined(MSL_CHECK)
 template <int ROWS, int COLUMNS, typename To, typename From>
 METAL_FUNC void copy_transposed(To to, int to_pitch, From from, int from_pitch) {
   UNROLL for (int i = 0; i < ROWS; ++i)
-    UNROLL for (int j = 0; j < COLUMNS; ++j) to[j * to_pitch + i] = float(from[i * from_pitch + j]);
+    UNROLL for (int j = 0; j < COLUMNS; ++j) to[j * to_pitch + i] = from[i * from_pitch + j];
 }
 #else
 #ifdef __AVX512F__
@@ -43,8 +43,8 @@ struct Square {
   }
 };
 
-template <int ROWS, int COLUMNS, typename T>
-METAL_FUNC void copy_transposed(thread float* to, long to_pitch, thread const T* from, long from_pitch) {
+template <int ROWS, int COLUMNS>
+METAL_FUNC void copy_transposed(thread float* to, long to_pitch, thread const float* from, long from_pitch) {
   constexpr int LEAST = ROWS < COLUMNS ? ROWS : COLUMNS;
   constexpr int WIDTH = LEAST >= WIDEST_VECTOR ? WIDEST_VECTOR : LEAST >= 8 ? 8 : LEAST >= 4 ? 4 : LEAST >= 2 ? 2 : 1;
   using Row = typename Square<WIDTH>::Row;
@@ -53,11 +53,7 @@ METAL_FUNC void copy_transposed(thread float* to, long to_pitch, thread const T*
       // The last square overlaps the one before it.
       const int i = min(down, ROWS - WIDTH), j = min(across, COLUMNS - WIDTH);
       Square<WIDTH> square;
-      UNROLL for (int k = 0; k < WIDTH; ++k) {
-        thread const T* row = from + (i + k) * from_pitch + j;
-        if constexpr (is_same_v<T, float>) square.rows[k] = *(thread const Row*)row;
-        else for (int n = 0; n < WIDTH; ++n) square.rows[k][n] = float(row[n]);
-      }
+      UNROLL for (int k = 0; k < WIDTH; ++k) square.rows[k] = *(thread const Row*)(from + (i + k) * from_pitch + j);
       if constexpr (WIDTH > 1) square.template trade<1>();
       UNROLL for (int k = 0; k < WIDTH; ++k) *(thread Row*)(to + (j + k) * to_pitch + i) = square.rows[k];
     }

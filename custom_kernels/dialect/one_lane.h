@@ -11,7 +11,7 @@
 
 #ifndef MSL_CHECK
 #define MSL_PRINT __builtin_printf
-#define MSL_THREADGROUP_VARIABLE(name, type) alignas(32) type name
+#define MSL_THREADGROUP_VARIABLE(name, type) alignas(64) type name
 #endif
 
 namespace msl::detail {

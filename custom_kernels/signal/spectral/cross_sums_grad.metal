@@ -3,16 +3,16 @@
 const uint count = x_shape[1], bins = x_shape[2] / 2;
 const size_t row = threadgroup_position_in_grid.z, share = threadgroup_position_in_grid.y;
 const uint frames = min(uint(SHARE), count - uint(share) * SHARE);
-const uint first = threadgroup_position_in_grid.x * TILE, end = min(first + TILE, bins);
+const uint first = (threadgroup_position_in_grid.x * THREADS + thread_position_in_threadgroup.x) * HELD;
+if (first >= bins) return;
+const int held = HELD == 1 ? 1 : min(uint(HELD), bins - first);
 
-for (uint k = first + thread_position_in_threadgroup.x; k < end; k += THREADS) {
-  const auto pulls = cotangent + row * 4 * bins + k;
-  const float xx = 2.0f * pulls[0], yy = 2.0f * pulls[bins];
-  const float2 xy = float2(pulls[2 * size_t(bins)], pulls[3 * size_t(bins)]);
-  size_t at = ((row * count + share * SHARE) * bins + k) * 2;
-  for (uint f = 0; f < frames; ++f, at += 2 * bins) {
-    const float2 a = load2(x + at), b = load2(y + at);
-    store2(dx + at, a * xx + complex_product(conjugate(xy), b));
-    store2(dy + at, b * yy + complex_product(xy, a));
+const auto of_xx = cotangent + row * 4 * bins + first, of_yy = of_xx + bins, of_re = of_yy + bins, of_im = of_re + bins;
+size_t at = ((row * count + share * SHARE) * bins + first) * 2;
+for (uint f = 0; f < frames; ++f, at += 2 * bins) {
+  SIMD_LOOP for (int k = 0; k < held; ++k) {
+    const float2 a = load2(x + at + 2 * k), b = load2(y + at + 2 * k), of_xy = float2(of_re[k], of_im[k]);
+    store2(dx + at + 2 * k, a * (2.0f * of_xx[k]) + complex_product(conjugate(of_xy), b));
+    store2(dy + at + 2 * k, b * (2.0f * of_yy[k]) + complex_product(of_xy, a));
   }
 }

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlxbridge.arrays import as_float, ceil_div
 from mlxbridge.common.tables import cached
-from mlxbridge.msl import CannotLaunch, Target
+from mlxbridge.msl import Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.signal.coefficients import Frozen, Values, holds_complex, library
 from mlxbridge.signal.extension import excerpt
@@ -61,12 +61,10 @@ def _join_portable(frames: mx.array, *, step: int, length: int) -> Arrays:
 
 
 def _join_launch(target: Target, frames: mx.array, *, step: int, length: int) -> Arrays:
-    if target == "cpu":
-        raise CannotLaunch("on the CPU, MLX's copies are quicker than the kernel")
-    return (launch_overlap_add(target, frames, mx.ones(length), step, (frames.shape[1] - 1) * step + length),)
+    return (launch_overlap_add(target, frames, length, step, (frames.shape[1] - 1) * step + length),)
 
 
-_JOIN = Op("join_blocks", _join_portable, _join_launch, batched=(0,))
+_JOIN = Op("join_blocks", _join_portable, _join_launch, batched=(0,), replay=True)
 
 
 @lru_cache(maxsize=1024)

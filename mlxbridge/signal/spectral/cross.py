@@ -10,7 +10,8 @@ from mlxbridge.op import Arrays, Op
 
 _KERNEL = Kernel("signal/spectral/cross_sums", inputs=("x", "y"), outputs=("out",))
 _GRAD = Kernel("signal/spectral/cross_sums_grad", inputs=("x", "y", "cotangent"), outputs=("dx", "dy"))
-_BINS_PER_GROUP = 64
+_THREADS = 64
+_HELD = 1024  # bins that the CPU takes in each frame before it goes on to the next
 _FRAMES_PER_GROUP = 64
 
 
@@ -32,13 +33,14 @@ def _run(
     kernel: Kernel, target: Target, x: mx.array, y: mx.array, *more: mx.array, shapes: list[tuple[int, ...]]
 ) -> list[mx.array]:
     rows, count, bins = x.shape
+    held, threads = (_HELD, 1) if target == "cpu" else (1, _THREADS)
     return kernel(
         target,
         [mx.view(x, mx.float32), mx.view(y, mx.float32), *more],
         [(shape, mx.float32) for shape in shapes],
-        groups=(ceil_div(bins, _BINS_PER_GROUP), ceil_div(count, _FRAMES_PER_GROUP), rows),
-        threads=_BINS_PER_GROUP,
-        template={"TILE": _BINS_PER_GROUP, "SHARE": _FRAMES_PER_GROUP},
+        groups=(ceil_div(bins, held * threads), ceil_div(count, _FRAMES_PER_GROUP), rows),
+        threads=threads,
+        template={"HELD": held, "SHARE": _FRAMES_PER_GROUP},
     )
 
 

@@ -70,28 +70,33 @@ def _frame_view(target: Target, x: mx.array, *, length: int, hop: int) -> Arrays
 def _frame_backward(
     target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays, *, length: int, hop: int
 ) -> Arrays:
-    ones = mx.ones(length)
     samples = operands[0].shape[1]
-    return (by_parts(lambda part: launch_overlap_add(target, part, ones, hop, samples), cotangents[0]),)
+    return (by_parts(lambda part: launch_overlap_add(target, part, length, hop, samples), cotangents[0]),)
 
 
 def launch_overlap_add(
     target: Target,
     frames: mx.array,
-    window: mx.array,
+    window: mx.array | int,
     hop: int,
     size: int,
     gain: mx.array | None = None,
     trimmed: bool = False,
 ) -> mx.array:
-    """Window the frames and sum them into rows of `size` samples. With a gain, as `unwindow` does."""
+    """Window the frames, or cut them to a length, and sum them into rows of `size` samples.
+
+    With a gain, it goes on as `unwindow` does.
+    """
+    windowed = isinstance(window, mx.array)
+    geometry = integers(hop, size, window.size if isinstance(window, mx.array) else window)
+    # The geometry stands in for what is not read.
     return _OVERLAP_ADD(
         target,
-        [frames, window, window if gain is None else gain, integers(hop, size)],
+        [frames, window if windowed else geometry, geometry if gain is None else gain, geometry],
         [((frames.shape[0], size), mx.float32)],
         groups=groups_for(size, frames.shape[0]),
         threads=THREADS,
-        template={"TILE": TILE, "INVERT": gain is not None, "TRIMMED": trimmed},
+        template={"TILE": TILE, "WINDOWED": windowed, "INVERT": gain is not None, "TRIMMED": trimmed},
     )[0]
 
 

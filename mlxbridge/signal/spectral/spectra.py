@@ -1,7 +1,6 @@
 """Frame, detrend, window and transform: the step that every short-time function shares."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Literal, NamedTuple, cast
 
 import mlx.core as mx
@@ -17,7 +16,7 @@ from mlxbridge.signal.extension import extend
 from mlxbridge.signal.spectral import fft, tile_fft
 from mlxbridge.signal.spectral.fft import mirror_counts
 from mlxbridge.signal.spectral.frames import frame, frame_count, launch_overlap_add
-from mlxbridge.signal.spectral.half_spectrum import inverse_rfft, rfft
+from mlxbridge.signal.spectral.half_spectrum import rfft
 from mlxbridge.signal.spectral.taper import remove_trend
 
 Output = Literal["complex", "power", "summed power"]
@@ -25,6 +24,7 @@ Output = Literal["complex", "power", "summed power"]
 _KERNEL = Kernel(
     "signal/spectral/frame_spectra", inputs=("x", "window", "table", "geometry", "retained"), outputs=("out",)
 )
+_GRADIENT = Kernel("signal/spectral/frame_gradient", inputs=(*_KERNEL.inputs, "cotangent"), outputs=("out",))
 # Offsets within a tile of frames are 32-bit.
 _LONGEST_HOP = 1 << 24
 
@@ -103,43 +103,60 @@ def _retained(emphasis: float) -> mx.array:
     return mx.array([1 - emphasis] * 4)
 
 
-def _launch(target: Target, x: mx.array, window: mx.array, *, transform: Transform, output: Output) -> Arrays:
-    rows, samples = x.shape
-    before, after = transform.zeros(window)
-    hop = transform.hop
-    count = frame_count(before + samples + after, window.size, hop)
-    # Rows of one frame would leave most of a tile empty, so they become the frames of one row.
-    joined = count == 1 and not after and samples <= _LONGEST_HOP and x.size < 2**31
-    if joined:
-        x = x.reshape(1, -1)
-        hop = samples
-        count = rows
-    frames, threads, template, table = tile_fft.tiling(transform.nfft, target)
+class _Frames(NamedTuple):
+    """How the kernels go through the frames of x."""
+
+    x: mx.array
+    hop: int
+    count: int
+    summed: bool  # over several frames
+
+    @staticmethod
+    def of(target: Target, x: mx.array, window: mx.array, transform: Transform, output: Output) -> "_Frames":
+        samples = x.shape[1]
+        before, after = transform.zeros(window)
+        count = frame_count(before + samples + after, window.size, transform.hop)
+        # Rows of one frame would leave most of a GPU's tile empty, so they become the frames of one row.
+        if target != "cpu" and count == 1 and not after and samples <= _LONGEST_HOP and x.size < 2**31:
+            return _Frames(x.reshape(1, -1), samples, len(x), False)
+        return _Frames(x, transform.hop, count, output == "summed power" and count > 1)
+
+    def groups(self, target: Target, share: int) -> tuple[int, int, int]:
+        """The CPU's tiles run on from one row into the next."""
+        if target == "cpu" and not self.summed:
+            return ceil_div(len(self.x) * self.count, share), 1, 1
+        return ceil_div(self.count, share), len(self.x), 1
+
+
+def _run(
+    target: Target, x: mx.array, window: mx.array, transform: Transform, output: Output, *cotangent: mx.array
+) -> mx.array:
+    """The floats of the result, or given its cotangent, the gradient of each frame."""
+    frames = _Frames.of(target, x, window, transform, output)
+    tiling = tile_fft.tiling(transform.nfft, target)
     power = output != "complex"
-    summed = output == "summed power" and not joined
-    share = frames * (_tiles_per_sum(rows * count // frames) if summed else 1)
-    groups = ceil_div(count, share)
-    width = (transform.nfft // 2 + 1) * (1 if power else 2)
-    spectra_per_row = groups if summed else count
-    (out,) = _KERNEL(
+    adds_up = frames.summed and not cotangent
+    share = tiling.frames * (_tiles_per_sum(len(x) * frames.count // tiling.frames) if adds_up else 1)
+    groups = frames.groups(target, share)
+    count = groups[0] if adds_up else frames.count * len(frames.x) // len(x)
+    width = window.size if cotangent else (transform.nfft // 2 + 1) * (1 if power else 2)
+    geometry = integers(frames.hop, transform.zeros(window)[0], frames.count, share)
+    return (_GRADIENT if cotangent else _KERNEL)(
         target,
-        [x, window, table, integers(hop, before, count, share), _retained(transform.emphasis)],
-        [((rows, 1 if joined else spectra_per_row, width), mx.float32)],
-        groups=(groups, len(x), 1),
-        threads=threads,
+        [frames.x, window, tiling.table, geometry, _retained(transform.emphasis), *cotangent],
+        [((len(x), count, width), mx.float32)],
+        groups=groups,
+        threads=tiling.threads,
         template={
-            **template,
+            **tiling.template,
             "TREND": cast(int, transform.trend),
             "PADDED": window.size < transform.nfft,
             "EMPHASIS": bool(transform.emphasis),
             "POWER": power,
-            "SUM": summed,
+            "SUM": frames.summed,
             "FOLDED": transform.folded and power,
         },
-    )
-    if output == "summed power":
-        return (long_sum(out, axis=1),)
-    return (out if power else mx.view(out, mx.complex64),)
+    )[0]
 
 
 def _tiles_per_sum(tiles: int) -> int:
@@ -147,27 +164,19 @@ def _tiles_per_sum(tiles: int) -> int:
     return min(max(tiles // 4096, 4), 32)
 
 
+def _launch(target: Target, x: mx.array, window: mx.array, *, transform: Transform, output: Output) -> Arrays:
+    floats = _run(target, x, window, transform, output)
+    if output == "summed power":
+        return (long_sum(floats, axis=1),)
+    return (floats if output == "power" else floats.view(mx.complex64),)
+
+
 def _backward(
     target: Target, operands: Arrays, cotangents: Arrays, _: Arrays, *, transform: Transform, output: Output
 ) -> tuple[mx.array, None]:
-    """Each step's transpose, in reverse order."""
     x, window = operands
-    (cotangent,) = cotangents
-    nfft = transform.nfft
-    weights = mirror_counts(nfft, nfft, -1)
-    if output != "complex":
-        # Folding multiplied each bin by its count, which cancels the division by it.
-        weights = mirror_counts(nfft, 2 * nfft, 0 if transform.folded else -1)
-        weights = weights * (cotangent if output == "power" else cotangent[:, None])
-        (spectra,) = _launch(target, x, window, transform=transform, output="complex")
-    frames = inverse_rfft((cotangent if output == "complex" else spectra) * weights, nfft)
-    if transform.trend or transform.emphasis:
-        frames = frames[..., : window.size] * window
-        if transform.emphasis:
-            frames = mx.vjp(partial(_emphasised, emphasis=transform.emphasis), [frames], [frames])[1][0]
-        frames = remove_trend(frames, cast(int, transform.trend))
-        window = mx.ones_like(window)
-    dx = launch_overlap_add(target, frames, window, transform.hop, x.shape[1], trimmed=transform.centred)
+    frames = _run(target, x, window, transform, output, cotangents[0].view(mx.float32))
+    dx = launch_overlap_add(target, frames, window.size, transform.hop, x.shape[1], trimmed=transform.centred)
     return dx, None
 
 

@@ -33,7 +33,7 @@ def tiling(size: int, target: Target) -> Tiling:
     choices = [r for r in combinations_with_replacement(_RADICES, 3) if prod(r) == points and r[1] > 1]
     # A small first radix keeps the later passes wide, and 1 skips its pass. Then the fewest registers.
     r0, r1, r2 = min(choices, key=lambda r: (r[0], r[2]))
-    frames = 8 if target == "cpu" else min(1 << ((_POINTS_PER_TILE // points).bit_length() - 1), 16)
+    frames = 16 if target == "cpu" else min(1 << ((_POINTS_PER_TILE // points).bit_length() - 1), 16)
     threads = min(ceil_div(frames * r0 * r1, 32) * 32, 256)
     template = {"R0": r0, "R1": r1, "R2": r2, "FRAMES": frames, "SIDE": frames if target == "cpu" else 1}
     return Tiling(frames, threads, template, _table(r0, r1, r2))
