@@ -46,6 +46,12 @@ def integers(*values: int) -> mx.array:
     return mx.array([*values, 0, 0], mx.uint32)
 
 
+@cached
+def floats(*values: float) -> mx.array:
+    """A kernel's factors, padded as its `integers` are."""
+    return mx.array([*values, 0, 0], mx.float32)
+
+
 def _remember(key: Hashable, table: Any) -> None:
     global _held_bytes
     size = _OVERHEAD_BYTES + sum(part.nbytes for part in (table if isinstance(table, tuple) else (table,)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.common.entry import entry_point
-from mlxbridge.common.magnitude import magnitude, squared_magnitude
+from mlxbridge.common.magnitude import magnitude
 from mlxbridge.common.sparse import range_sums
 from mlxbridge.signal.spectral.fourier import hilbert
 from mlxbridge.signal.spectral.half_spectrum import rfft
@@ -45,7 +45,7 @@ def band_power(x: ArrayLike, fs: float, bands: Sequence[tuple[float, float]] | n
         raise ValueError(f"bands must be one or more (low, high) pairs with low <= high, got {bands}")
     length = x.shape[-1]
     ranges = tuple(_bins(low, high) for low, high in np.clip(edges * length / fs, 0, length // 2).tolist())
-    power = squared_magnitude(rfft(x.reshape(-1, length)))
+    power = rfft(x.reshape(-1, length), form="power")
     return range_sums(power, ranges).reshape(*x.shape[:-1], len(ranges))
 
 

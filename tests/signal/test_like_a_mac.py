@@ -17,7 +17,7 @@ from mlxbridge.common import device, tables
 from mlxbridge.common.matmul import exact_matmul
 from mlxbridge.msl import Kernel
 from mlxbridge.reference import features as reference
-from mlxbridge.signal.spectral import fft
+from mlxbridge.signal.spectral import complex_fft, fft
 
 
 @pytest.fixture
@@ -42,6 +42,7 @@ def metal_ffts(monkeypatch):
         monkeypatch.setattr(mx.fft, f"{name}n", partial(transform, f"{name}n"))
         monkeypatch.delattr(mx.fft, name)
     monkeypatch.setattr(fft, "on_metal", lambda: True)
+    monkeypatch.setattr(complex_fft, "_OWN_FFT_ON", ())
     monkeypatch.setattr(tables, "_tables", type(tables._tables)())
     monkeypatch.setattr(tables, "_held_bytes", 0)
     with on_path("cpu"):
@@ -80,9 +81,9 @@ def test_no_size_that_we_choose_takes_bluesteins_algorithm(call, path, metal_fft
 )
 def test_a_transform_too_long_for_metal_goes_to_the_cpu(call, length, metal_ffts, monkeypatch):
     """Nothing is evaluated, and the long tables are not built."""
-    for name in ("fourier._quarter_turn", "reweigh._roots", "density.frequencies"):
+    for name in ("fourier._quarter_turn", "real_fft._half_roots", "density.frequencies"):
         monkeypatch.setattr(f"mlxbridge.signal.spectral.{name}", lambda *_: mx.zeros(8, mx.complex64).real)
-    monkeypatch.setattr(fft, "mirrors", lambda size: np.broadcast_to(2.0, size // 2 + 1))
+    monkeypatch.setattr(complex_fft, "_chirps", lambda *_: (mx.zeros(8), mx.zeros(8)))
     assert call(mx.zeros(length)).size
     assert all(size <= 2**23 or size == 2**24 for size in metal_ffts)
 

@@ -1,6 +1,6 @@
 #include "signal/spectral/framing.h"
 // A tile is FRAMES consecutive frames of x. A group transforms them, and writes their spectra or POWER.
-// With SUM it takes geometry[3] frames, and writes their summed power.
+// FOLDED doubles each bin that stands for two. With SUM it takes geometry[3] frames, and writes their summed power.
 using FFT = TileFFT<R0, R1, R2, SIDE>;
 constexpr uint POINTS = FFT::POINTS, BINS = POINTS + 1, WIDTH = POWER ? BINS : 2 * BINS;
 alignas(16) threadgroup float tile[FRAMES * FFT::FLOATS_PER_FRAME];
@@ -38,8 +38,8 @@ for (uint first = begin; first < end; first += FRAMES) {
         columns.put(results, f, k, squared_size(bins.low) * gain);
         columns.put(results, f, mirror, squared_size(bins.high) * gain);
       } else {
-        columns.put_pair(results, f, k, bins.low);
-        columns.put_pair(results, f, mirror, bins.high);
+        columns.put_pair(results, f, k, bins.low * gain);
+        columns.put_pair(results, f, mirror, bins.high * gain);
       }
     }
     if (SUM) {

@@ -1,8 +1,8 @@
 #include "common/complex.h"
 // The DFT of R values in registers, where roots[e * STEP] = exp(-2 pi i e / R).
-template <int R, int STEP>
-METAL_FUNC void small_dft(thread float2* v, const device float2* roots) {
-  constexpr int P = R % 2 == 0 ? 2 : R % 3 == 0 ? 3 : 5, Q = R / P;
+template <int R, int STEP, typename Roots>
+METAL_FUNC void small_dft(thread float2* v, Roots roots) {
+  constexpr int P = R % 2 == 0 ? 2 : R % 3 == 0 ? 3 : R % 5 == 0 ? 5 : R, Q = R / P;
   if constexpr (R == 2) {
     const float2 difference = v[0] - v[1];
     v[0] = v[0] + v[1];

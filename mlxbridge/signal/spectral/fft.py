@@ -51,22 +51,26 @@ def irfft(x: mx.array, *sizes: int, axes: Axes = (-1,)) -> mx.array:
     return ifft(x * counts, *sizes, axes=axes).real
 
 
-def mirrors(size: int) -> np.ndarray:
-    """How many bins of the whole spectrum each bin of a real FFT stands for."""
-    return np.where(2 * np.arange(size // 2 + 1) % size == 0, 1, 2)
-
-
 @cached
-def mirror_counts(size: int, gain: float = 1.0, power: int = 1) -> mx.array:
-    """`gain` times a power of `mirrors`."""
-    return mx.array(gain * mirrors(size) ** float(power), mx.float32)
+def mirror_counts(size: int, gain: float = 1.0) -> mx.array:
+    """`gain` times how many bins of the whole spectrum each bin of a real FFT stands for."""
+    counts = np.full(size // 2 + 1, 2 * gain, np.float32)
+    counts[[0, -1 if size % 2 == 0 else 0]] = gain
+    return mx.array(counts)
 
 
 def _packs_rows(sizes: tuple[int, ...]) -> bool:
     return sizes[-1] <= _ONE_PASS and on_metal()
 
 
+def takes_bluestein(size: int) -> bool:
+    return size > _ONE_PASS and size.bit_count() > 1 and on_metal()
+
+
+def too_large(size: int) -> bool:
+    return size > (_LARGEST if size.bit_count() == 1 else _LARGEST // 2) and on_metal()
+
+
 def _stream(sizes: tuple[int, ...]) -> mx.DeviceType | None:
     """The CPU shares Metal's memory, and takes what it cannot."""
-    too_large = any(size > (_LARGEST if size.bit_count() == 1 else _LARGEST // 2) for size in sizes)
-    return mx.cpu if too_large and on_metal() else None
+    return mx.cpu if any(map(too_large, sizes)) else None

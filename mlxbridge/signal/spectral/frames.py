@@ -23,6 +23,8 @@ def frame_count(samples: int, length: int, hop: int) -> int:
 
 def frame(x: mx.array, length: int, hop: int) -> mx.array:
     """x [rows, samples] as [rows, frames, length]. Samples after the last whole frame are left out."""
+    if x.shape[1] == length:
+        return x[:, None]
     return _FRAME(x, length=length, hop=hop)[0]
 
 
@@ -135,6 +137,6 @@ def _unwindow_launch(
     return (launch_overlap_add(target, frames, window, hop, size, gain, trimmed),)
 
 
-_FRAME = Op("frame", _frame_portable, _frame_view, _frame_backward, batched=(0,))
+_FRAME = Op("frame", _frame_portable, _frame_view, _frame_backward, batched=(0,), replay=True)
 _SUM = Op("overlap_add", _sum_portable, _sum_launch, batched=(0,), replay=True)
 _UNWINDOW = Op("unwindow", _unwindow_portable, _unwindow_launch, batched=(0,), float32=True, replay=True)

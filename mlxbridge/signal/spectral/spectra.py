@@ -9,17 +9,17 @@ from mlxbridge.arrays import ceil_div
 from mlxbridge.common.limits import check_values
 from mlxbridge.common.magnitude import squared_magnitude
 from mlxbridge.common.sums import long_sum
-from mlxbridge.common.tables import cached, integers
+from mlxbridge.common.tables import floats, integers
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.signal.extension import extend
 from mlxbridge.signal.spectral import fft, tile_fft
 from mlxbridge.signal.spectral.fft import mirror_counts
 from mlxbridge.signal.spectral.frames import frame, frame_count, launch_overlap_add
-from mlxbridge.signal.spectral.half_spectrum import rfft
+from mlxbridge.signal.spectral.half_spectrum import Form, rfft
 from mlxbridge.signal.spectral.taper import remove_trend
 
-Output = Literal["complex", "power", "summed power"]
+Output = Literal["complex", "folded complex", "power", "summed power"]
 
 _KERNEL = Kernel(
     "signal/spectral/frame_spectra", inputs=("x", "window", "table", "geometry", "retained"), outputs=("out",)
@@ -82,25 +82,21 @@ def _portable(x: mx.array, window: mx.array, *, transform: Transform, output: Ou
     if transform.emphasis:
         frames = _emphasised(remove_trend(frames, terms), transform.emphasis)
         terms = 0
+    is_power = output in ("power", "summed power")
     if transform.one_sided:
-        spectra = rfft(frames, transform.nfft, terms, window, transform.fixed_window)
+        form: Form = "complex" if not is_power else "folded power" if transform.folded else "power"
+        values = rfft(frames, transform.nfft, terms, window, transform.fixed_window, form)
     else:
-        spectra = fft.fft(remove_trend(frames, terms) * window, transform.nfft)
-    if output == "complex":
-        return (spectra,)
-    power = squared_magnitude(spectra)
-    return (transform.fold(power if output == "power" else long_sum(power, axis=1)),)
+        values = fft.fft(remove_trend(frames, terms) * window, transform.nfft)
+        values = squared_magnitude(values) if is_power else values
+    if output == "folded complex":
+        return (values * mirror_counts(transform.nfft),)
+    return (long_sum(values, axis=1) if output == "summed power" else values,)
 
 
 def _emphasised(frames: mx.array, emphasis: float) -> mx.array:
     earlier = mx.concatenate([frames[..., :1], frames[..., :-1]], axis=-1)
     return (frames - earlier) + (1 - emphasis) * earlier
-
-
-@cached
-def _retained(emphasis: float) -> mx.array:
-    # Longer than a scalar, for the reason that `integers` gives.
-    return mx.array([1 - emphasis] * 4)
 
 
 class _Frames(NamedTuple):
@@ -134,7 +130,7 @@ def _run(
     """The floats of the result, or given its cotangent, the gradient of each frame."""
     frames = _Frames.of(target, x, window, transform, output)
     tiling = tile_fft.tiling(transform.nfft, target)
-    power = output != "complex"
+    power = output in ("power", "summed power")
     adds_up = frames.summed and not cotangent
     share = tiling.frames * (_tiles_per_sum(len(x) * frames.count // tiling.frames) if adds_up else 1)
     groups = frames.groups(target, share)
@@ -143,7 +139,7 @@ def _run(
     geometry = integers(frames.hop, transform.zeros(window)[0], frames.count, share)
     return (_GRADIENT if cotangent else _KERNEL)(
         target,
-        [frames.x, window, tiling.table, geometry, _retained(transform.emphasis), *cotangent],
+        [frames.x, window, tiling.table, geometry, floats(1 - transform.emphasis), *cotangent],
         [((len(x), count, width), mx.float32)],
         groups=groups,
         threads=tiling.threads,
@@ -154,7 +150,7 @@ def _run(
             "EMPHASIS": bool(transform.emphasis),
             "POWER": power,
             "SUM": frames.summed,
-            "FOLDED": transform.folded and power,
+            "FOLDED": (transform.folded and power) or output == "folded complex",
         },
     )[0]
 

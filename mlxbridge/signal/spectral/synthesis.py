@@ -5,7 +5,6 @@ import mlx.core as mx
 from mlxbridge.msl import Target
 from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.signal.extension import excerpt
-from mlxbridge.signal.spectral.fft import mirror_counts
 from mlxbridge.signal.spectral.frames import launch_overlap_add, normaliser, unwindow
 from mlxbridge.signal.spectral.half_spectrum import inverse_rfft
 from mlxbridge.signal.spectral.spectra import Transform
@@ -45,7 +44,7 @@ def _backward(
     squares = mx.broadcast_to(window, (1, spectra.shape[1], window.size))
     energy = launch_overlap_add(target, squares, window, hop, cotangent.shape[1], trimmed=trimmed)
     transform = Transform(hop, size, fixed_window=True, centred=trimmed)
-    bins = transform(cotangent * normaliser(gain, energy), window, "complex") * mirror_counts(size, 1 / size)
+    bins = transform(cotangent * normaliser(gain / size, energy), window, "folded complex")
     return excerpt(bins, 0, spectra.shape[2]), None, None
 
 
