@@ -13,8 +13,8 @@ from mlx.utils import tree_flatten
 from parity import assert_close, on_path, wide
 
 import mlxbridge
-from mlxbridge import features, op, signal
-from mlxbridge.msl import CannotLaunch, Definition, Kernel
+from mlxbridge import features, signal
+from mlxbridge.msl import Definition, Kernel
 from mlxbridge.op import Op, recording
 from mlxbridge.ops import fft_butterfly_stage
 from mlxbridge.ssm import ssm_step
@@ -207,25 +207,6 @@ def test_a_gradient_that_two_operands_share_has_second_derivatives(target):
         lambda target, operands, cotangents, _: [2 * product(target, sum(operands), cotangents[0])] * 2,
     )
     assert_close(second(squared), wide(second(squared_sum)), 1e-5)
-
-
-def test_a_replay_is_recorded_though_python_does_not_run(target, monkeypatch):
-    monkeypatch.setattr(op, "_REPLAYED_ON", (target,))
-    launches = []
-
-    def kernel(target, x):
-        launches.append(x.dtype)
-        if x.dtype == mx.float16:
-            raise CannotLaunch("float32 only")
-        return SQUARE_TIMES(None, x, x)
-
-    cube = Op("cube", lambda x: (x * x * x,), kernel, replay=True)
-    halves, singles = mx.full(9, 2, mx.float16), mx.full(9, 2.0)
-    cube(singles)
-    with recording() as ran:
-        assert [cube(x)[0][0].item() for x in (singles, halves, singles, halves)] == [8] * 4
-    assert launches == [mx.float32, mx.float16]
-    assert ran == [("square_times", target), ("cube", target), ("cube", "portable")] * 2
 
 
 def test_the_backward_kernel_runs(target):

@@ -110,7 +110,7 @@ def _check_tracing() -> bool:
 
 
 def situation() -> int | None:
-    """Stands for this thread's stream, and for whether it is in a transform. None until the library is there."""
+    """Stands for this thread's stream, and whether it is in a transform. None until the library is there."""
     ask = _loaded.is_set() and _situation_function()
     return ask() if ask else None
 

@@ -35,10 +35,17 @@ METAL_FUNC void stockham_pass(threadgroup float* to, const threadgroup float* fr
   }
 }
 
-template <typename To, typename From>
-METAL_FUNC void copy_run(To to, From from, int most) {
-  if (most >= SIDE) SIMD_LOOP for (int i = 0; i < SIDE; ++i) to[i] = from[i];
-  else for (int i = 0; i < most; ++i) to[i] = from[i];
+// Copies `most` values, or WHOLE if that is fewer, in pieces of constant size.
+template <int WHOLE, typename To, typename From>
+METAL_FUNC To copy_run(To to, From from, int most) {
+  if (most >= WHOLE) {
+    __builtin_memcpy(to, from, WHOLE * sizeof(float));
+  } else if constexpr (WHOLE > 1) {
+    const int done = most & WHOLE / 2;
+    if (done) copy_run<WHOLE / 2>(to, from, WHOLE / 2);
+    copy_run<WHOLE / 2>(to + done, from + done, most - done);
+  }
+  return to;
 }
 
 // A tile from, and to, `count` rows of `width` floats. A square that is not whole goes through a copy.
@@ -47,7 +54,7 @@ METAL_FUNC void read_rows(threadgroup float* tile, Pointer rows, int count, int 
   float square[SIDE * SIDE] = {};
   for (int i = 0; i < width; i += SIDE) {
     const bool whole = count == SIDE && i + SIDE <= width;
-    OUTER_LOOP for (int f = 0; !whole && f < count; ++f) copy_run(square + f * SIDE, rows + long(f) * width + i, width - i);
+    OUTER_LOOP for (int f = 0; !whole && f < count; ++f) copy_run<SIDE>(square + f * SIDE, rows + long(f) * width + i, width - i);
     copy_transposed<SIDE, SIDE>(tile + i * SIDE, SIDE, whole ? rows + i : &square[0], whole ? width : SIDE);
   }
 }
@@ -57,6 +64,6 @@ METAL_FUNC void write_rows(device float* rows, const threadgroup float* tile, in
   for (int i = 0; i < width; i += SIDE) {
     const bool whole = count == SIDE && i + SIDE <= width;
     copy_transposed<SIDE, SIDE>(whole ? rows + i : &square[0], whole ? width : SIDE, tile + i * SIDE, SIDE);
-    OUTER_LOOP for (int f = 0; !whole && f < count; ++f) copy_run(rows + long(f) * width + i, square + f * SIDE, width - i);
+    OUTER_LOOP for (int f = 0; !whole && f < count; ++f) copy_run<SIDE>(rows + long(f) * width + i, square + f * SIDE, width - i);
   }
 }

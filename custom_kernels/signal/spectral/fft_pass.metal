@@ -14,6 +14,7 @@ const size_t batch = size_t(threadgroup_position_in_grid.x / tiles) * n * count 
 threadgroup float buffers[2][MOST_POINTS * 2 * SIDE + GAP];
 threadgroup float* tile = buffers[0];
 threadgroup float* other = buffers[1];
+float pairs[2 * SIDE] = {};  // for the last columns, if they are fewer than SIDE
 
 if (from_rows) {
   read_rows(tile, x + batch + size_t(first) * n * 2, held, 2 * n);
@@ -21,8 +22,8 @@ if (from_rows) {
   OUTER_LOOP for (int i = 0; i < n; ++i) {
     const auto values = x + batch + (size_t(i) * count + first) * 2;
     threadgroup float* point = tile + i * (2 * SIDE);
-    if (held == SIDE) SIMD_LOOP for (int f = 0; f < SIDE; ++f) put(point + f, load2(values + 2 * f));
-    else for (int f = 0; f < SIDE; ++f) put(point + f, f < held ? load2(values + 2 * f) : float2(0.0f, 0.0f));
+    if (held == SIDE) split_pairs<SIDE>(point, values);
+    else split_pairs<SIDE>(point, copy_run<2 * SIDE>(&pairs[0], values, 2 * held));
   }
 }
 
@@ -52,7 +53,7 @@ if (to_rows) {
   OUTER_LOOP for (int k = 0; k < n; ++k) {
     device float* values = out + batch + (size_t(k) * count + first) * 2;
     const threadgroup float* point = tile + k * (2 * SIDE);
-    if (held == SIDE) SIMD_LOOP for (int f = 0; f < SIDE; ++f) store2(values + 2 * f, get(point + f));
-    else for (int f = 0; f < held; ++f) store2(values + 2 * f, get(point + f));
+    if (held == SIDE) join_pairs<SIDE>(values, point);
+    else join_pairs<SIDE>(&pairs[0], point), copy_run<2 * SIDE>(values, &pairs[0], 2 * held);
   }
 }

@@ -134,7 +134,9 @@ class _Pass(NamedTuple):
         staged = _SEGMENT if self.target == "cpu" else _GRADIENT_COLUMNS if self.adjoint else _COLUMNS
         columns = min(staged, 1 << (length - 1).bit_length())
 
-        def launch(x: mx.array, states: mx.array, section: int | None, following: int | None) -> list[mx.array]:
+        def launch(
+            x: mx.array, states: mx.array, section: int | None, following: int | None
+        ) -> list[mx.array]:
             """Filter by one section, and summarise the next. `states` stands in for what is not read."""
             filters = section is not None
             gradient = filters and self.adjoint
@@ -229,7 +231,9 @@ def _backward(
     assert sos is not None and x is not None
     # `run_cascade` hands on no other outputs.
     *_, dy, dlast = cotangents
-    (dx, *_), dzi, shares = _Pass(target, not reverse, adjoint=True)(sos, residue, dy, dlast, x, *outputs[:-1])
+    (dx, *_), dzi, shares = _Pass(target, not reverse, adjoint=True)(
+        sos, residue, dy, dlast, x, *outputs[:-1]
+    )
     return _by_frame(mx.stack(shares, axis=2).reshape(*sos.shape[:2], -1, *sos.shape[2:])), None, dx, dzi
 
 

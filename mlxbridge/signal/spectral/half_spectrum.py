@@ -79,7 +79,9 @@ def _forward_backward(
         rows = spectra.inverse(size, None, Factors(size / 2, real_after=2))
     else:
         factors = Factors(size, real_after=2) if form == "power" else Factors(2 * size)
-        rows = Spectra.of_rows(target, x.flatten(0, -2), size, window, terms).inverse(size, cotangent, factors)
+        rows = Spectra.of_rows(target, x.flatten(0, -2), size, window, terms).inverse(
+            size, cotangent, factors
+        )
     rows = rows[:, : x.shape[-1]]
     rows = rows if window is None else launch_taper(target, rows, x.shape[-1], window)
     return remove_trend(rows, terms).reshape(x.shape), None

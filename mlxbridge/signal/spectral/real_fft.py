@@ -63,7 +63,9 @@ class Spectra(NamedTuple):
         """`irfft` of as many bins as there are gains, times those. They are [bins] or [rows, bins]."""
         even = size % 2 == 0
         points = size // 2 if even else size
-        kept = min(self.pairs.shape[1] // 2 + self.packed, size // 2 + 1) if gains is None else gains.shape[-1]
+        kept = (
+            min(self.pairs.shape[1] // 2 + self.packed, size // 2 + 1) if gains is None else gains.shape[-1]
+        )
         sizes = integers(self.size, size, kept)
         inputs = [
             self.pairs,
@@ -78,7 +80,9 @@ class Spectra(NamedTuple):
             "GAINS": 0 if gains is None else 1 + is_complex(gains),
             "BY_ROW": gains is not None and gains.ndim == 2,
         }
-        samples = complex_fft(self.target, self._launch(_REWEIGH, inputs, 2 * points, points // 2 + 1, template))
+        samples = complex_fft(
+            self.target, self._launch(_REWEIGH, inputs, 2 * points, points // 2 + 1, template)
+        )
         return samples if even else samples.view(mx.complex64).real
 
     def _roots(self) -> mx.array:

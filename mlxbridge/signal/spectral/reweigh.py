@@ -34,7 +34,9 @@ def _backward(
     """The transpose conjugates the gains. An inverse FFT counts twice each bin that is not real."""
     x, gains = operands
     transposing = Factors(size / num, real_before=0.5, real_after=2, imaginary_parts=-1)
-    return Spectra.of_rows(target, cotangents[0], num).inverse(size, gains, transposing)[:, : x.shape[1]], None
+    return Spectra.of_rows(target, cotangents[0], num).inverse(size, gains, transposing)[
+        :, : x.shape[1]
+    ], None
 
 
 _OP = Op("reweigh", _portable, _launch, _backward, batched=(0,), replay=True)
