@@ -65,6 +65,16 @@ def test_a_row_and_its_gradient_replay_on_other_values(row):
         assert_close(result, wanted, 1e-6)
 
 
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_mapping_a_row_leaves_its_tape_as_it_was(row):
+    case = row.case()
+    first, *others = case.arrays()
+    expected = wide(as_list(case.function(first, *others))[0])
+    for _ in range(4):
+        mapped = mx.vmap(lambda x: as_list(case.function(x, *others))[0])(mx.stack([first / 2, first]))
+    assert_close(mapped[1], expected, 1e-4)
+
+
 def test_a_filter_that_is_edited_in_place_is_another():
     sos = scipy.signal.butter(2, 0.2, output="sos")
     for _ in range(3):

@@ -1,9 +1,10 @@
 // out[r, j] sums weights[p] * x[r, columns[p]] for p from starts[j] up to starts[j + 1].
 // A thread reads each entry of the matrix once for ROWS rows of x.
 const size_t inputs = x_shape[1], outputs = starts_shape[0] - 1;
-const size_t first = size_t(threadgroup_position_in_grid.x) * TILE;
+const uint3 group = threadgroup_position_in_grid;
+const size_t first = size_t(ROWS_FIRST ? group.y : group.x) * TILE;
 const size_t end = first + TILE < outputs ? first + TILE : outputs;
-const size_t first_row = size_t(threadgroup_position_in_grid.y) * ROWS;
+const size_t first_row = size_t(ROWS_FIRST ? group.x : group.y) * ROWS;
 const int last = min(ROWS, x_shape[0] - int(first_row)) - 1;
 const auto rows = x + first_row * inputs;
 

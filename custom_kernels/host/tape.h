@@ -2,10 +2,12 @@
 // Unlike `mx.compile`, a tape fuses nothing, so it builds no code, and it serves inside transforms too.
 #pragma once
 
+#include <cstring>
 #include <unordered_map>
 #include <vector>
 
-#include "mlx/array.h"
+#include "mlx/ops.h"
+#include "mlx/primitives.h"
 
 namespace msl::detail {
 
@@ -29,7 +31,7 @@ class Tape {
       if (step.constant) {
         values.push_back(*step.constant);
       } else if (step.shapes.size() == 1) {
-        values.emplace_back(step.shapes[0], step.dtypes[0], step.primitive, std::move(operands));
+        values.push_back(node(step, std::move(operands)));
       } else {
         for (mx::array& y : mx::array::make_arrays(step.shapes, step.dtypes, step.primitive, operands)) values.push_back(y);
       }
@@ -52,6 +54,16 @@ class Tape {
     std::vector<mx::Shape> shapes;
     std::vector<mx::Dtype> dtypes;
   };
+
+  // Nodes can share a primitive, except for these three, which mx.vmap rewrites in place.
+  static mx::array node(const Step& step, Arrays operands) {
+    mx::Primitive& primitive = *step.primitive;
+    const auto is = [&](const char* name) { return !strcmp(primitive.name(), name); };
+    if (is("Reshape")) return mx::reshape(operands[0], step.shapes[0], primitive.stream());
+    if (is("Broadcast")) return mx::broadcast_to(operands[0], step.shapes[0], primitive.stream());
+    if (is("Transpose")) return mx::transpose(operands[0], static_cast<const mx::Transpose&>(primitive).state(), primitive.stream());
+    return mx::array(step.shapes[0], step.dtypes[0], step.primitive, std::move(operands));
+  }
 
   void give_place(const mx::array& x) { places.emplace(x.id(), places.size()); }
 

@@ -11,12 +11,12 @@ const auto rows = x + first_row * width;
 const size_t tiles = codes_shape[0];
 const int begin = int(tiles * share / shares) * TILE, end = int(tiles * (share + 1) / shares) * TILE;
 
-float best[ROWS];
-int best_code[ROWS];
-for (int r = 0; r < ROWS; ++r) {
-  best[r] = INFINITY;
-  best_code[r] = begin;
-}
+// The CPU keeps the best so far for each place in its vectors.
+constexpr int KEPT = LANES == 1 ? AT_ONCE : 1;
+float best[ROWS][KEPT];
+int best_code[ROWS][KEPT];
+for (int r = 0; r < ROWS; ++r)
+  for (int c = 0; c < KEPT; ++c) best[r][c] = INFINITY, best_code[r][c] = begin;
 
 for (int first = begin + lane; first < end; first += AT_ONCE * LANES) {
   float sums[ROWS][AT_ONCE] = {};
@@ -32,19 +32,23 @@ for (int first = begin + lane; first < end; first += AT_ONCE * LANES) {
       }
     }
   }
-  for (int r = 0; r < ROWS; ++r) {
-    for (int c = 0; c < AT_ONCE; ++c) {
-      if (sums[r][c] < best[r]) {
-        best[r] = sums[r][c];
-        best_code[r] = first + c * LANES;
-      }
+  UNROLL for (int r = 0; r < ROWS; ++r) {
+    GPU_UNROLL SIMD_LOOP for (int c = 0; c < AT_ONCE; ++c) {
+      const int place = LANES == 1 ? c : 0;
+      const bool better = sums[r][c] < best[r][place];
+      best[r][place] = better ? sums[r][c] : best[r][place];
+      best_code[r][place] = better ? first + c * LANES : best_code[r][place];
     }
   }
 }
 
-for (int r = 0; r < ROWS; ++r) {
-  const float least = simd_min(best[r]);
-  const int winner = simd_min(best[r] == least ? best_code[r] : end);
+GPU_UNROLL for (int r = 0; r < ROWS; ++r) {
+  float least = best[r][0];
+  for (int c = 1; c < KEPT; ++c) least = fmin(least, best[r][c]);
+  least = simd_min(least);
+  int winner = end;
+  for (int c = 0; c < KEPT; ++c) winner = min(winner, best[r][c] == least ? best_code[r][c] : end);
+  winner = simd_min(winner);
   if (lane == 0 && r <= last) {
     indices[(first_row + r) * shares + share] = winner;
     distances[(first_row + r) * shares + share] = least;

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ceil_div
+from mlxbridge.common.gather import take
 from mlxbridge.common.limits import check_values
 from mlxbridge.common.tables import cached
 from mlxbridge.msl import Kernel, Target
@@ -95,7 +96,7 @@ def _portable(x: mx.array, *, matrix: SparseMatrix) -> Arrays:
     # Not a matrix product, which spreads NaN and which a GPU may run at reduced precision.
     columns, weights = _rectangular(matrix)
     padded = mx.pad(x.astype(mx.float32), [(0, 0), (0, 1)])
-    return ((mx.take(padded, columns, axis=1) * weights).sum(1).astype(x.dtype),)
+    return ((take(padded, columns, axis=1) * weights).sum(1).astype(x.dtype),)
 
 
 def _launch(target: Target, x: mx.array, *, matrix: SparseMatrix) -> Arrays:
@@ -103,13 +104,16 @@ def _launch(target: Target, x: mx.array, *, matrix: SparseMatrix) -> Arrays:
     rows, outputs = x.shape[0], tables[0].size - 1
     rows_at_once = _MOST_ROWS if rows >= _MOST_ROWS else 1
     threads = min(ceil_div(outputs, 32) * 32, _THREADS)
+    tiles, blocks = ceil_div(outputs, _THREADS), ceil_div(rows, rows_at_once)
+    # A GPU runs neighbouring groups together, and they then share the matrix in its cache.
+    rows_first = target != "cpu"
     (out,) = _KERNEL(
         target,
         [x, *tables],
         [((rows, outputs), x.dtype)],
-        groups=(ceil_div(outputs, _THREADS), ceil_div(rows, rows_at_once), 1),
+        groups=(blocks, tiles, 1) if rows_first else (tiles, blocks, 1),
         threads=threads,
-        template={"T": x.dtype, "ROWS": rows_at_once, "TILE": _THREADS},
+        template={"T": x.dtype, "ROWS": rows_at_once, "TILE": _THREADS, "ROWS_FIRST": rows_first},
     )
     return (out,)
 

@@ -131,7 +131,7 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> Any:
     kind = type(value)
     if kind in _SCALARS or isinstance(value, np.number):
         return kind, value

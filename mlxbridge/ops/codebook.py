@@ -10,10 +10,12 @@ from mlxbridge.arrays import ArrayLike, as_float, ceil_div
 from mlxbridge.common.entry import entry_point
 from mlxbridge.common.gather import take_rows
 from mlxbridge.common.matmul import exact_matmul
-from mlxbridge.msl import Kernel, Target
+from mlxbridge.msl import CORES, Kernel, Target
 from mlxbridge.op import Arrays, Op
 
 _KERNEL = Kernel("ops/nearest_code", inputs=("x", "codes"), outputs=("indices", "distances"))
+_BEST = Kernel("ops/nearest_share", inputs=("indices", "distances"), outputs=("out",))
+_ROWS = 8
 _ENOUGH_GROUPS = 2048
 _DISTANCES_AT_ONCE = 1 << 20
 
@@ -88,12 +90,12 @@ def _nan_last(x: mx.array) -> mx.array:
 def _launch(target: Target, x: mx.array, codebook: mx.array, *, cosine: bool) -> Arrays:
     codes = _columns(codebook, cosine)
     tile = 256 if codes.shape[1] > 128 else 32
-    codes = mx.pad(codes, [(0, 0), (0, -codes.shape[1] % tile)], constant_values=mx.nan)
-    rows_at_once = 4 if target == "cpu" else 8
-    row_groups = ceil_div(x.shape[0], rows_at_once)
+    if spare := -codes.shape[1] % tile:
+        codes = mx.pad(codes, [(0, 0), (0, spare)], constant_values=mx.nan)
+    row_groups = ceil_div(x.shape[0], _ROWS)
     tiles = codes.shape[1] // tile
     # Few rows cannot fill the device, so then several groups share the codebook between them.
-    shares = min(tiles, max(_ENOUGH_GROUPS // row_groups, 1))
+    shares = min(tiles, max((CORES if target == "cpu" else _ENOUGH_GROUPS) // row_groups, 1))
     shape = (x.shape[0], shares)
     indices, distances = _KERNEL(
         target,
@@ -101,12 +103,14 @@ def _launch(target: Target, x: mx.array, codebook: mx.array, *, cosine: bool) ->
         [(shape, mx.int32), (shape, mx.float32)],
         groups=(row_groups, shares, 1),
         threads=32,
-        template={"ROWS": rows_at_once, "TILE": tile, "COSINE": cosine},
+        template={"ROWS": _ROWS, "TILE": tile, "COSINE": cosine},
         sizes={"WIDTH": x.shape[1]},
     )
-    if shares > 1:
-        indices = mx.take_along_axis(indices, mx.argmin(distances, axis=1, keepdims=True), axis=1)
-    return (indices.squeeze(1),)
+    if shares == 1:
+        return (indices.squeeze(1),)
+    return tuple(
+        _BEST(target, [indices, distances], [(shape[:1], mx.int32)], groups=(len(x), 1, 1), threads=32)
+    )
 
 
 _OP = Op("nearest_code", _portable, _launch, batched=(0,), float32=True, replay=True)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.common.entry import entry_point
 from mlxbridge.common.magnitude import squared_magnitude
 
 
+@entry_point("z", float32=False)
 def complex_norm_sq(z: ArrayLike) -> mx.array:
     """re² + im² of each element, in one pass.
 

@@ -36,6 +36,11 @@ _GRAD = Kernel(
 _TOKEN_WALK = Kernel(
     "ssm/token_walk", inputs=(*_SCORES.inputs, "strengths", "values", "initial"), outputs=("outputs", "last")
 )
+_TOKEN_GRAD = Kernel(
+    "ssm/token_grad",
+    inputs=(*_TOKEN_WALK.inputs, "doutputs", "dlast"),
+    outputs=("dvalues", "dinitial", "shares"),
+)
 
 # As in the kernels' headers.
 _TILE = 16
@@ -47,6 +52,7 @@ _MIXER_SCALARS = 72
 _LARGEST_KEY = 512
 _SOLVED_HEADS = THREADS // _TILE
 _TOKEN_ROWS = 4
+_TOKEN_GRAD_ROWS = 16
 # Large enough that Metal does not make it `constant`.
 _UNUSED = ((8,), mx.float32)
 _ENOUGH_TEAMS = 1024
@@ -144,17 +150,39 @@ class Recurrence:
                 [(self.values.shape, dtype), (state.shape, mx.float32)],
                 groups=(ceil_div(self.width, rows), self.heads, self.batch),
                 threads=THREADS,
-                template={
-                    "Output": dtype,
-                    "RWKV7": self.kind == Kind.RWKV7,
-                    "PER_CHANNEL": self.per_channel,
-                    "KEY_TILES": self.key_tiles,
-                    "WIDTH": pack_width(self.target),
-                    "ROWS": _TOKEN_ROWS,
-                },
+                template={"Output": dtype, **self._token_rule, "ROWS": _TOKEN_ROWS},
                 sizes={"DK": self.size},
             )
         )
+
+    def token_gradients(self, state: mx.array, dy: mx.array, dlast: mx.array) -> Gradients:
+        """As `gradients`, for a single token. Not for MAMBA2."""
+        rows = _TOKEN_GRAD_ROWS * (8 if self.target == "cpu" else 1)
+        blocks = ceil_div(self.width, rows)
+        shapes = self.values.shape, state.shape, (5, self.batch, 1, self.heads, blocks, self.size)
+        dvalues, dstate, shares = _TOKEN_GRAD(
+            self.target,
+            [*self._key_vectors, self.gates, self.strengths, self.values, state, dy, dlast],
+            [(shape, mx.float32) for shape in shapes],
+            groups=(blocks, self.heads, self.batch),
+            threads=SIMD_WIDTH,
+            template={**self._token_rule, "ROWS": rows},
+            sizes={"DK": self.size},
+        )
+        by_head = shares.sum(4)
+        dqueries, dkeys, _, dprobes, dfeedback_keys = mx.unflatten(by_head, 3, (self.key_heads, -1)).sum(4)
+        dgates = by_head[2] if self.per_channel else by_head[2].sum(3)
+        dstrengths = by_head[3].sum(3)
+        return Gradients(dqueries, dkeys, dvalues, dgates, dstrengths, dprobes, dfeedback_keys, dkeys, dstate)
+
+    @property
+    def _token_rule(self) -> dict[str, int]:
+        return {
+            "RWKV7": self.kind == Kind.RWKV7,
+            "PER_CHANNEL": self.per_channel,
+            "KEY_TILES": self.key_tiles,
+            "WIDTH": pack_width(self.target),
+        }
 
     def by_chunks(self, state: mx.array, dtype: mx.Dtype) -> Arrays:
         """The outputs and the last state."""

@@ -7,6 +7,7 @@ from typing import Literal
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.entry import entry_point
 from mlxbridge.common.sums import long_sum
 from mlxbridge.msl import CannotLaunch, Kernel, Target
 from mlxbridge.op import Arrays, Op
@@ -25,6 +26,7 @@ _STEPS = 16
 _MOST_TAPS = 16
 
 
+@entry_point("x", "weight", "bias", "state", float32=False)
 def causal_conv1d(
     x: ArrayLike,
     weight: ArrayLike,

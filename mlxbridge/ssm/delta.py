@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float
+from mlxbridge.common.entry import entry_point
 from mlxbridge.msl import Target
 from mlxbridge.op import Arrays, Op
 from mlxbridge.ssm.arguments import (
@@ -18,7 +20,7 @@ from mlxbridge.ssm.arguments import (
     shaped_or_zeros,
     step_mask,
 )
-from mlxbridge.ssm.chunked import Kind, Recurrence
+from mlxbridge.ssm.chunked import Gradients, Kind, Recurrence
 from mlxbridge.ssm.delta_portable import delta_form, rwkv7_form
 
 # Up to this many tokens, one launch that takes them in turn beats the three that take chunks.
@@ -29,6 +31,7 @@ _MLX_SIZE = 128
 _MLX_HEADS = {(16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32)}
 
 
+@entry_point("q", "k", "v", "gamma", "beta", "state", "mask", float32=False)
 def gated_delta_scan(
     q: ArrayLike,
     k: ArrayLike,
@@ -71,6 +74,7 @@ def gated_delta_scan(
     return _run(GATED_DELTA, (q, k, v, gamma, beta), v.shape, state, state_shape)
 
 
+@entry_point("r", "w", "k", "v", "a", "b", "state", "mask", float32=False)
 def rwkv7_scan(
     r: ArrayLike,
     w: ArrayLike,
@@ -109,9 +113,7 @@ def rwkv7_scan(
     return _run(RWKV7, (r, w, k, v, a, b), v.shape, state, state_shape)
 
 
-@lru_cache(maxsize=256)
 def _delta_state_shape(q: Shape, k: Shape, v: Shape, gamma: Shape, beta: Shape) -> Shape:
-    """Checks the shapes, once, since decoding is bound by Python."""
     require_axes("q", q, "L", "Hk", "Dk")
     require_shape("k", k, q)
     steps, (key_heads, size) = q[:-2], q[-2:]
@@ -126,7 +128,6 @@ def _delta_state_shape(q: Shape, k: Shape, v: Shape, gamma: Shape, beta: Shape) 
     return (*steps[:-1], heads, width, size)
 
 
-@lru_cache(maxsize=256)
 def _rwkv7_state_shape(r: Shape, w: Shape, k: Shape, v: Shape, a: Shape, b: Shape) -> Shape:
     require_axes("r", r, "L", "H", "D")
     for name, shape in zip("wkab", (w, k, a, b), strict=True):
@@ -150,6 +151,26 @@ def _forward(recurrence: Recurrence, state: mx.array) -> Arrays:
     return walk(state, recurrence.queries.dtype)
 
 
+def _gradients(recurrence_of: Callable[..., Recurrence], operands: Arrays, cotangents: Arrays) -> Gradients:
+    *sequences, state = operands
+    dy, dstate = cotangents
+    length = dy.shape[1]
+    if length > _FEW_TOKENS:
+        return recurrence_of(*sequences).gradients(state, dy, dstate)
+    tokens = [recurrence_of(*(x[:, t : t + 1] for x in sequences)) for t in range(length)]
+    states = [state]
+    for token in tokens[:-1]:
+        states.append(token.by_tokens(states[-1], token.queries.dtype)[1])
+    found: list[Arrays] = []
+    for t in reversed(range(length)):
+        gradients = tokens[t].token_gradients(states[t], dy[:, t : t + 1], dstate)
+        found.insert(0, gradients[:-1])
+        dstate = gradients.state
+    return Gradients._make(
+        [*(mx.concatenate(list(parts), axis=1) for parts in zip(*found, strict=True)), dstate]
+    )
+
+
 def _delta(target: Target, *sequences: mx.array) -> Recurrence:
     q, k, v, gamma, beta = map(mx.contiguous, sequences)
     return Recurrence(target, Kind.DELTA, q, k, v, gamma, beta, probes=k, feedback_keys=k, skips=k)
@@ -165,7 +186,7 @@ def _delta_forward(target: Target, *operands: mx.array) -> Arrays:
 
 
 def _delta_backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
-    d = _delta(target, *operands[:-1]).gradients(operands[-1], *cotangents)
+    d = _gradients(partial(_delta, target), operands, cotangents)
     return d.queries, d.keys, d.values, d.gates, d.strengths, d.state
 
 
@@ -179,7 +200,7 @@ def _rwkv7_forward(target: Target, *operands: mx.array) -> Arrays:
 
 
 def _rwkv7_backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
-    d = _rwkv7(target, *operands[:-1]).gradients(operands[-1], *cotangents)
+    d = _gradients(partial(_rwkv7, target), operands, cotangents)
     return d.queries, d.gates, d.keys, d.values, d.probes, d.feedback_keys, d.state
 
 

@@ -9,6 +9,7 @@ import mlx.core as mx
 from numpy.lib.array_utils import normalize_axis_index
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.entry import entry_point
 from mlxbridge.common.sums import long_sum
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
@@ -26,6 +27,7 @@ _LONG_WALK = 32
 _LARGEST = 3e38
 
 
+@entry_point("a", "b", "initial", float32=False)
 def linear_scan(
     a: ArrayLike, b: ArrayLike, initial: ArrayLike | None = None, axis: int = -1, reverse: bool = False
 ) -> mx.array:

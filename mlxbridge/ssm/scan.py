@@ -7,6 +7,7 @@ from functools import partial
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.entry import entry_point
 from mlxbridge.common.matmul import exact_matmul
 from mlxbridge.common.sums import long_sum
 from mlxbridge.msl import Target, choose_target, current_backend
@@ -30,6 +31,7 @@ _SPAN = 1024
 _FEW_ROWS = 2048
 
 
+@entry_point("x", "a", "b", "c", "dt", "state", "mask", float32=False)
 def ssm_scan(
     x: ArrayLike,
     a: ArrayLike,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, ceil_div
+from mlxbridge.common.entry import entry_point
 from mlxbridge.common.sums import long_sum
 from mlxbridge.msl import Kernel, Target
 from mlxbridge.op import Arrays, Op
@@ -39,6 +40,7 @@ _STEPS = 32
 _GRAD_STEPS = 16
 
 
+@entry_point("x", "dt", "a", "b", "c", "d", "state", "mask", float32=False)
 def selective_scan(
     x: ArrayLike,
     dt: ArrayLike,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 
 import mlx.core as mx
 
 from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.common.entry import entry_point
 from mlxbridge.common.sums import long_sum
 from mlxbridge.common.tables import cached
 from mlxbridge.msl import Kernel, Target
@@ -29,6 +29,7 @@ _GRAD = Kernel(
 )
 
 
+@entry_point("x", "a", "b", "c", "dt", "state", float32=False)
 def ssm_step(
     x: ArrayLike, a: ArrayLike, b: ArrayLike, c: ArrayLike, dt: ArrayLike, state: ArrayLike
 ) -> tuple[mx.array, mx.array]:
@@ -60,7 +61,6 @@ def ssm_step(
     return y, state
 
 
-@lru_cache(maxsize=256)
 def _check_shapes(x: Shape, a: Shape, b: Shape, c: Shape, dt: Shape, state: Shape) -> None:
     if len(x) < 2:
         raise ValueError(f"x must be [..., H, P], got shape {x}")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import ArrayLike, as_float, holds_arrays, stacked
+from mlxbridge.common.entry import entry_point
 from mlxbridge.op import Op
 from mlxbridge.ssm.arguments import (
     Shape,
@@ -25,12 +25,13 @@ from mlxbridge.ssm.step import UPDATE_STEP
 
 _NAMES = ("hidden_states", "A_log", "B", "C", "D", "dt", "dt_bias")
 
-# It needs no kernel of its own: a replay fuses these few ops, each of which would cost a launch.
+# Its kernel is MLX's ops. As an op, it stays in float32 when it is converted.
 _RATES = Op(
     "ssm_rates", rates, lambda _, *arrays, limits: rates(*arrays, limits=limits), float32=True, replay=True
 )
 
 
+@entry_point(*_NAMES, "state", "time_step_limit", "mask", "lengths", float32=False)
 def ssm_update(
     hidden_states: ArrayLike,
     A_log: ArrayLike,
@@ -87,11 +88,10 @@ def ssm_update(
     return run_scan(x, a, b, c, dt, d, state, mask, keys_first=False, dtype=dtype)
 
 
-@lru_cache(maxsize=256)
 def _layout(
     x: Shape, a_log: Shape, b: Shape, c: Shape, d: Shape, dt: Shape, dt_bias: Shape
 ) -> tuple[Shape, Shape]:
-    """Checks the shapes, once, since decoding is bound by Python. Gives those of the steps and the state."""
+    """Checks the shapes, and gives those of the steps and the state."""
     require_axes("hidden_states", x, "L", "H", "P")
     steps, (heads, width) = x[:-2], x[-2:]
     for name, shape in (("A_log", a_log), ("D", d), ("dt_bias", dt_bias)):

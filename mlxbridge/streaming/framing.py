@@ -7,7 +7,6 @@ from fractions import Fraction
 import mlx.core as mx
 
 from mlxbridge.arrays import ceil_div
-from mlxbridge.common.gather import take_along_rows
 from mlxbridge.common.limits import check_length, check_values
 from mlxbridge.op import Arrays
 from mlxbridge.signal.extension import excerpt, extend
@@ -97,7 +96,7 @@ def _continued(samples: mx.array, origin: mx.array, mode: str) -> mx.array:
     places = mx.arange(samples.shape[1])
 
     def at(index: mx.array) -> mx.array:
-        return take_along_rows(samples, mx.clip(index, 0, samples.shape[1] - 1))
+        return mx.take_along_axis(samples, mx.stop_gradient(mx.clip(index, 0, samples.shape[1] - 1)), axis=1)
 
     before = at(first if mode == "edge" else 2 * first - places - int(mode == "symmetric"))
     if mode == "antireflect":

@@ -63,7 +63,7 @@ def test_inverse(case, path):
             lambda x, length=length, hop=hop: frame(x, length, hop),
             lambda x, length=length, hop=hop: sliding_window_view(x, length, axis=1)[:, ::hop],
             (RNG.standard_normal((1, samples)),),
-            ops=["frame"],
+            ops=["frame"] if samples > length else [],
         )
         for samples, length, hop in ((1, 1, 1), (7, 3, 2), (8, 2, 5), (2500, 23, 5))
     ]

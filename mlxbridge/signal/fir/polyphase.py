@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import as_float, ceil_div
+from mlxbridge.common.gather import take
 from mlxbridge.common.matmul import exact_matmul
 from mlxbridge.common.tables import cached, integers
 from mlxbridge.msl import CannotLaunch, Kernel, Target
@@ -84,7 +85,7 @@ def _bank(taps: mx.array | None, fixed: Frozen | None, rate: Rate, *shape: int) 
         layout = (fixed.shape[0], *rate[:3], *shape)
         return _fixed_bank(fixed, *layout), _band(*layout)
     band = _band(taps.size, *rate[:3], *shape)
-    return excerpt(taps, 0, taps.size + 1)[band.taps], band
+    return take(excerpt(taps, 0, taps.size + 1), band.taps), band
 
 
 @cached
@@ -141,7 +142,7 @@ def _windows(x: mx.array, starts: np.ndarray, width: int, hop: int, blocks: int)
     if len(starts) == 1:
         return lines[None]
     columns = (starts[:, None] - first + np.arange(width)).astype(np.int32)
-    return mx.take(lines, mx.array(columns), axis=1).swapaxes(0, 1)
+    return take(lines, mx.array(columns), axis=1).swapaxes(0, 1)
 
 
 def _launch(

@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import as_float, ceil_div
+from mlxbridge.common.gather import take
 from mlxbridge.op import Arrays
 from mlxbridge.scans import Along, scan
 from mlxbridge.signal.coefficients import holds_complex, library
@@ -39,7 +40,7 @@ def blocks_of(system: System, length: int) -> Blocks:
     lags = np.maximum(np.arange(size) - np.arange(size)[:, None] + 1, 0)
     leaps = xp.stack([powers.square(_CHUNK_BITS + k).T for k in range(max(doublings, 1))])
     matrices = (
-        impulse[xp.array(lags)],
+        impulse[lags] if xp is np else take(impulse, mx.array(lags)),
         powers.orbit(b, size, transposed=True)[::-1],
         responses.T,
         powers[(length - 1) % size + 1].T,

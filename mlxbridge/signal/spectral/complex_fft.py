@@ -27,7 +27,7 @@ _FEWEST_TO_SPLIT = 256
 
 def complex_fft(target: Target, x: mx.array) -> mx.array:
     points = x.shape[1] // 2
-    if target in _OWN_FFT_ON and _radices(points) is not None and _split(points):
+    if target in _OWN_FFT_ON and _fits(points):
         return _own(target, x)
     if size := _chirp_size(target, points):
         return _by_chirp(target, x, size)
@@ -62,10 +62,14 @@ def _radices(points: int) -> tuple[int, ...] | None:
 
 
 @lru_cache(maxsize=1024)
-def _split(points: int) -> tuple[int, int] | None:
-    """The sizes of two passes, as equal as can be. None if no two are enough."""
+def _split(points: int) -> tuple[int, int]:
+    """The sizes of two passes, as equal as can be."""
     first = next(size for size in range(isqrt(points), 0, -1) if points % size == 0)
-    return (first, points // first) if points // first <= _MOST_POINTS else None
+    return first, points // first
+
+
+def _fits(points: int) -> bool:
+    return _radices(points) is not None and max(_split(points)) <= _MOST_POINTS
 
 
 def _own(target: Target, x: mx.array) -> mx.array:
@@ -73,7 +77,7 @@ def _own(target: Target, x: mx.array) -> mx.array:
     # Enough rows fill the vectors by themselves. Otherwise a row is a matrix, whose columns do.
     if points < _FEWEST_TO_SPLIT or (points <= _MOST_POINTS and rows >= _SIDE // 2):
         return _pass(target, x, points, rows, from_rows=True, to_rows=True)
-    first, second = _split(points) or ()
+    first, second = _split(points)
     x = _pass(target, x, first, second, from_rows=False, to_rows=True)
     return _pass(target, x, second, first, from_rows=False, to_rows=False)
 
@@ -110,7 +114,7 @@ def _chirp_size(target: Target, points: int) -> int | None:
     """The size at which to run Bluestein's algorithm with tables that are kept, where that is quickest."""
     size = fft.fast_size(2 * points - 1)
     if target in _OWN_FFT_ON:
-        return size if _split(size) else None
+        return size if _fits(size) else None
     return size if fft.takes_bluestein(points) and not fft.too_large(size) else None
 
 

@@ -3,6 +3,7 @@
 A row of even size is packed: its even and odd samples are the parts of an FFT of half the size.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -89,7 +90,7 @@ class Spectra(NamedTuple):
         return _half_roots(self.size) if self.packed else self.pairs
 
     def _launch(
-        self, kernel: Kernel, inputs: list[mx.array], width: int, bins: int, template: dict[str, int]
+        self, kernel: Kernel, inputs: list[mx.array], width: int, bins: int, template: Mapping[str, int]
     ) -> mx.array:
         rows = len(self.pairs)
         # A GPU's thread reads each table once for several rows.

@@ -104,7 +104,7 @@ class _Frames(NamedTuple):
 
     x: mx.array
     hop: int
-    count: int
+    per_row: int
     summed: bool  # over several frames
 
     @staticmethod
@@ -120,8 +120,8 @@ class _Frames(NamedTuple):
     def groups(self, target: Target, share: int) -> tuple[int, int, int]:
         """The CPU's tiles run on from one row into the next."""
         if target == "cpu" and not self.summed:
-            return ceil_div(len(self.x) * self.count, share), 1, 1
-        return ceil_div(self.count, share), len(self.x), 1
+            return ceil_div(len(self.x) * self.per_row, share), 1, 1
+        return ceil_div(self.per_row, share), len(self.x), 1
 
 
 def _run(
@@ -132,11 +132,11 @@ def _run(
     tiling = tile_fft.tiling(transform.nfft, target)
     power = output in ("power", "summed power")
     adds_up = frames.summed and not cotangent
-    share = tiling.frames * (_tiles_per_sum(len(x) * frames.count // tiling.frames) if adds_up else 1)
+    share = tiling.frames * (_tiles_per_sum(len(x) * frames.per_row // tiling.frames) if adds_up else 1)
     groups = frames.groups(target, share)
-    count = groups[0] if adds_up else frames.count * len(frames.x) // len(x)
+    count = groups[0] if adds_up else frames.per_row * len(frames.x) // len(x)
     width = window.size if cotangent else (transform.nfft // 2 + 1) * (1 if power else 2)
-    geometry = integers(frames.hop, transform.zeros(window)[0], frames.count, share)
+    geometry = integers(frames.hop, transform.zeros(window)[0], frames.per_row, share)
     return (_GRADIENT if cotangent else _KERNEL)(
         target,
         [frames.x, window, tiling.table, geometry, floats(1 - transform.emphasis), *cotangent],
