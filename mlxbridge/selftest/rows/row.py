@@ -9,7 +9,7 @@ from typing import Any, Literal
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.common.device import on_gpu as on_gpu
+from mlxbridge.common.device import on_gpu
 from mlxbridge.selftest.case import Case, doubled
 
 # "check" is awkward, and just large enough to launch every kernel. Nothing was tuned to "clips".

@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 from scipy.special import expit
 
-from mlxbridge.selftest.rows.row import Row, Size, noise, noises, on_gpu
+from mlxbridge.common.device import on_gpu
+from mlxbridge.selftest.rows.row import Row, Size, noise, noises
 
 
 def sequences(size: Size) -> tuple[int, int, int]:
