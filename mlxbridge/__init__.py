@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from mlxbridge.runtime import (
         Classifier,
         Example,
+        Flexible,
         Image,
         Program,
         compile,
@@ -39,6 +40,7 @@ __all__ = [
     "Classifier",
     "ConversionError",
     "Example",
+    "Flexible",
     "Image",
     "KVCache",
     "KernelError",
@@ -74,6 +76,7 @@ _HOMES = {
     "runtime": (
         "Classifier",
         "Example",
+        "Flexible",
         "Image",
         "Program",
         "compile",

@@ -2,8 +2,8 @@
 
 python scripts/fuzz_conversion.py --cases 5000 [--mode unseen] [--format coreai]
 
-The default mode draws from every op. "unseen" judges float16 on inputs unlike the example. "extremes"
-looks for values that crash a runtime, which would end this script.
+The default mode draws from every op. "unseen" judges float16 on inputs unlike the example. "flexible"
+converts for a range of sizes. "extremes" looks for values that crash a runtime, which would end this script.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections import Counter
 
+import flexible_programs
 import mlx.core as mx
 import numpy as np
 import unseen_inputs
@@ -86,7 +87,12 @@ def _survived(seed: int, format: str) -> Counter[str]:
     return outcomes
 
 
-MODES = {"ops": _placed, "extremes": _survived, "unseen": unseen_inputs.run_case}
+MODES = {
+    "ops": _placed,
+    "extremes": _survived,
+    "flexible": flexible_programs.run_case,
+    "unseen": unseen_inputs.run_case,
+}
 
 
 def main() -> int:
@@ -97,6 +103,7 @@ def main() -> int:
     parser.add_argument("--format", choices=FORMATS, default="coreml")
     options = parser.parse_args()
     warnings.simplefilter("ignore", SimulatorWarning)
+    warnings.filterwarnings("ignore", ".* (starts at|must be a multiple of) ")
     outcomes: Counter[str] = Counter()
     for seed in range(options.first, options.first + options.cases):
         try:

@@ -1,9 +1,9 @@
 """Converts each of mlx-lm's architectures, small and with random weights, and checks it on fresh input.
 
-    python scripts/sweep_mlx_lm.py [NAME ...] [--format coreai]
+    python scripts/sweep_mlx_lm.py [NAME ...] [--flexible] [--format coreai]
 
 An architecture passes if, at both precisions, it is one package which, saved and loaded, is within LIMITS
-of MLX.
+of MLX. With --flexible, that package takes from 1 to 64 tokens, and is checked at several lengths.
 """
 
 import argparse
@@ -17,13 +17,16 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm.models
+import numpy as np
 from mlx.utils import tree_map
 
 import mlxbridge
+from mlxbridge.accuracy import error_of
 from mlxbridge.runtime.formats import FORMATS
 
 LIMITS = {"float32": 1e-4, "float16": 2e-2}
-TARGET = 110
+TARGET, FLEXIBLE_TARGET = 110, 80
+RANGE, LENGTHS = (1, 64), (1, 2, 6, 21, 43, 64)
 TOKENS, VOCABULARY, LAYERS, WIDTH, HEAD = 12, 96, 4, 64, 16
 ALTERNATING = ["sliding_attention", "full_attention"] * (LAYERS // 2)
 
@@ -190,23 +193,28 @@ def small_model(name: str) -> nn.Module:
     return model
 
 
-def error_after_conversion(model: nn.Module, precision: str, format: str = "coreml") -> float:
+def error_after_conversion(
+    model: nn.Module, precision: str, format: str = "coreml", is_flexible: bool = False
+) -> float:
     """The saved package's error on tokens that it was not traced with, as a share of the logits' peak."""
     example, fresh = mx.random.randint(0, VOCABULARY, (2, 1, TOKENS), key=mx.random.key(1))
+    calls = [fresh]
+    if is_flexible:
+        example = mlxbridge.Flexible(example, {1: RANGE})
+        calls = [mx.random.randint(0, VOCABULARY, (1, n), key=mx.random.key(n + 1)) for n in LENGTHS]
     program = mlxbridge.convert(model, example, precision=precision, format=format)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         path = Path(folder, "model").with_suffix(FORMATS[format].suffix)
         program.save(path)
-        logits = mlxbridge.load(path)(fresh)
-    expected = model(fresh)
-    difference = mx.where(logits == expected, 0, logits - expected)
-    return float(mx.abs(difference).max() / mx.abs(mx.where(mx.isinf(expected), 0, expected)).max())
+        loaded = mlxbridge.load(path)
+        return max(error_of(np.asarray(loaded(ids)), np.asarray(model(ids))) for ids in calls)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="architectures; all by default")
     parser.add_argument("--format", choices=FORMATS, default="coreml")
+    parser.add_argument("--flexible", action="store_true")
     options = parser.parse_args()
     names = options.names
     passed = 0
@@ -214,7 +222,10 @@ def main() -> int:
     for name in names or architectures():
         try:
             model = small_model(name)
-            errors = [error_after_conversion(model, precision, options.format) for precision in LIMITS]
+            errors = [
+                error_after_conversion(model, precision, options.format, options.flexible)
+                for precision in LIMITS
+            ]
         except Exception as error:
             print(f"| {name} | | | no: {type(error).__name__}: {str(error)[:200]} |", flush=True)
             continue
@@ -222,7 +233,7 @@ def main() -> int:
         passed += ok
         print(f"| {name} | {errors[0]:.1e} | {errors[1]:.1e} | {'yes' if ok else 'no'} |", flush=True)
     print(f"\n{passed} of {len(names or architectures())} pass")
-    return 0 if passed >= (len(names) or TARGET) else 1
+    return 0 if passed >= (len(names) or (FLEXIBLE_TARGET if options.flexible else TARGET)) else 1
 
 
 if __name__ == "__main__":

@@ -100,6 +100,11 @@ def run_guarded(fn: FlatFunction, inputs: Sequence[mx.array]) -> list[mx.array]:
     return outputs
 
 
+def rehearse(fn: FlatFunction, inputs: Sequence[mx.array]) -> list[mx.array]:
+    """Run the Python code of `fn` as tracing does, for the shapes of its results. Nothing is computed."""
+    return with_placeholders(partial(_results, fn, CustomFunctions(Recorder(), "body")), inputs)
+
+
 def _capture_with_rules(fn: FlatFunction, inputs: Sequence[mx.array], mode: Mode = "detect") -> Graph:
     try:
         return _capture(fn, inputs, mode)

@@ -21,8 +21,8 @@ def count_up_to(limit: int) -> Callable[[str], int]:
 
 
 def _file_or_shape(text: str) -> str:
-    if found := re.fullmatch(r"(\d+(?:[x,]\d+)*)(:\w*)?", text):
-        sizes = [max(float(size), 1) for size in re.split("[x,]", found[1])]
+    if found := re.fullmatch(r"(\d+(?:[x,:]\d+)*)(:\w*)?", text):
+        sizes = [max(float(size.rpartition(":")[2]), 1) for size in re.split("[x,]", found[1])]
         if math.prod(sizes) > MOST_INPUT_VALUES:
             raise ArgumentTypeError(f"the shape {found[1]} is past the limit of {MOST_INPUT_VALUES:,} values")
     return text
@@ -33,6 +33,19 @@ def add_inputs(parser: ArgumentParser, name: str, metavar: str, help: str) -> No
     parser.add_argument(
         name, nargs="+", type=_file_or_shape, action="append", default=[], metavar=metavar, help=help
     )
+
+
+def lengths_up_to(limit: int) -> Callable[[str], list[int | tuple[int, int]]]:
+    """Such as "8,64" or "1:512"."""
+    count = count_up_to(limit)
+
+    def length(text: str) -> int | tuple[int, int]:
+        least, colon, most = text.partition(":")
+        if colon and count(least) >= count(most):
+            raise ArgumentTypeError(f"{text!r} is not a range, such as 1:512")
+        return (count(least), count(most)) if colon else count(text)
+
+    return lambda text: list(map(length, text.split(",")))
 
 
 def not_negative(text: str) -> float:
@@ -65,8 +78,8 @@ def add_source(parser: ArgumentParser) -> None:
         parser,
         "--inputs",
         "INPUT",
-        "a function's example inputs, each an .npy file or a shape such as 1x3x224 or 1x16:int32; "
-        "repeat the option for several sizes",
+        "a function's example inputs, each an .npy file or a shape such as 1x3x224 or 1x16:int32, in which a "
+        "size may be a range, as in 1x1:480000; repeat the option for several fixed sizes",
     )
     parser.add_argument(
         "--adapter-path", metavar="FOLDER", help="a language model's adapter, as mlx_lm.lora saves it"

@@ -12,6 +12,7 @@ from mlxbridge.cli.arguments import (
     add_inputs,
     add_source,
     count_up_to,
+    lengths_up_to,
     not_negative,
     refuse,
 )
@@ -74,10 +75,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     form = language.add_mutually_exclusive_group()
     form.add_argument(
         "--seq-len",
-        type=lambda text: [count_up_to(_LONGEST_CALL)(part) for part in text.split(",")],
+        type=lengths_up_to(_LONGEST_CALL),
         action="extend",
         metavar="N[,N...]",
-        help="a function from N ids to logits, for each N",
+        help="a function from N ids to logits, for each N; a range such as 1:512 makes one for them all",
     )
     form.add_argument(
         "--context",
@@ -167,7 +168,9 @@ def _language_model(options: Namespace, **settings: Any) -> tuple["Program", Any
     texts = [read_text(Path(file), _MOST_EXAMPLE_TOKENS) for files in options.example for file in files]
     model = load_language_model(options, settings["progress"])
     settings["texts"] = texts
-    if not options.output or Path(options.output).suffix == ".mlxbridge":
+    # Parts are for the Neural Engine, which runs only fixed sizes.
+    is_fixed = all(isinstance(length, int) for length in options.seq_len or ())
+    if is_fixed and (not options.output or Path(options.output).suffix == ".mlxbridge"):
         settings["part_size"] = IPHONE_BYTES
     if options.seq_len:
         return convert_logits(model, options.seq_len, **settings), model

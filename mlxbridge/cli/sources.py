@@ -14,7 +14,7 @@ import numpy as np
 
 from mlxbridge.arrays import dtype_named
 from mlxbridge.errors import MLXBridgeError
-from mlxbridge.runtime import Example
+from mlxbridge.runtime import Example, Flexible
 
 
 def is_function(source: str) -> bool:
@@ -33,7 +33,7 @@ def load_examples(
     )
     if inputs:
         fn = next(iter(found.values())).fn
-        return _named([Example(fn, [_input(text, random) for text in size]) for size in inputs])
+        return _named([Example(fn, _inputs(size, random)) for size in inputs])
     if any(not example.args and not example.kwargs for example in found.values()):
         raise MLXBridgeError(f"{source} gives no example inputs: return them too, or pass --inputs")
     return found
@@ -133,13 +133,43 @@ def _signatures(fn: Callable[..., Any]) -> list[str]:
     return []
 
 
+def _inputs(texts: Sequence[str], random: np.random.Generator) -> list[mx.array | Flexible]:
+    """Inputs that have the same range on the same axis have one size there."""
+    inputs: list[mx.array | Flexible] = []
+    names: dict[tuple[int, ...], str] = {}
+    for text in texts:
+        found = re.fullmatch(r"([\d:x,]*\d)(:[a-z]\w*)?", text)
+        parts = re.split("[x,]", found[1]) if found else []
+        ranges = {
+            i: (i, int(m[1]), int(m[2]))
+            for i, n in enumerate(parts)
+            if (m := re.fullmatch(r"(\d+):(\d+)", n))
+        }
+        sizes = {}
+        for axis, key in ranges.items():
+            _, least, most = key
+            # A power of two suits whatever strides the function has.
+            usual = 1 << max((most // 4).bit_length() - 1, (least - 1).bit_length())
+            parts[axis] = str(usual if usual <= most else least)
+            sizes[axis] = (
+                least,
+                most,
+                names.setdefault(key, f"axis {axis}" + "'" * sum(k[0] == axis for k in names)),
+            )
+        x = _input("x".join(parts) + (found[2] or "") if found else text, random)
+        inputs.append(Flexible(x, sizes) if sizes else x)
+    return inputs
+
+
 def _input(text: str, random: np.random.Generator) -> mx.array:
     """Floats are standard normal. Integers are 0 or 1, since they may be indices."""
     if text.endswith(".npy"):
         return _read_array(Path(text).expanduser())
     sizes, _, name = text.partition(":")
     if not re.fullmatch(r"(\d+([x,]\d+)*)?", sizes):
-        raise ValueError(f"{text!r} is neither an .npy file nor a shape such as 1x3x224 or 1x16:int32")
+        raise ValueError(
+            f"{text!r} is neither an .npy file nor a shape such as 1x3x224, 1x16:int32 or 1x1:480000"
+        )
     shape, dtype = tuple(map(int, re.findall(r"\d+", sizes))), dtype_named(name or "float32")
     if not mx.issubdtype(dtype, mx.inexact):
         return mx.array(random.integers(2, size=shape)).astype(dtype)

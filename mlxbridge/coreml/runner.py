@@ -297,7 +297,8 @@ def _candidates(function: MilFunction, opening: Opening) -> tuple[str, ...]:
     if opening.compute_units != "auto":
         return (opening.compute_units,)
     has_float16 = any(value.dtype == "fp16" for op in function.block.walk() for value in op.outputs)
-    return ("cpu_and_ne", "cpu_and_gpu", "cpu_only") if has_float16 else ("cpu_and_gpu", "cpu_only")
+    suits = has_float16 and all(feature.fixed_shape is not None for feature in function.inputs)
+    return ("cpu_and_ne", "cpu_and_gpu", "cpu_only") if suits else ("cpu_and_gpu", "cpu_only")
 
 
 def _grossly_differs(result: np.ndarray, expected: np.ndarray) -> bool:

@@ -10,13 +10,15 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.arrays import HALVES, evaluate
-from mlxbridge.graph.interpreter import run_node
+from mlxbridge.errors import ConversionError
+from mlxbridge.graph.interpreter import run_checked
 from mlxbridge.graph.ir import Graph, Node, Shape, Value
 from mlxbridge.graph.primitives import BROADCASTING, RESHAPES, UNARY
 from mlxbridge.graph.slices import INDEX_OPERANDS, as_slices
 
 # Up to this many elements, a constant is computed at once, and a broadcast of one is written out.
 _SMALL = 1024
+_GEOMETRY = ("input_dilation", "kernel_dilation", "padding_lo", "padding_hi")
 _IDENTITIES = frozenset({"Copy", "Depends", "StopGradient"})
 _UPDATES = frozenset({"DynamicSliceUpdate", "MaskedScatter", "Scatter", "ScatterAxis", "SliceUpdate"})
 
@@ -67,7 +69,7 @@ class _Builder:
             return [_narrow(node)]
         operands: list[Any] = list(map(self._constant, node.inputs))
         if node.op not in self._unfolded and all(x is not None for x in operands):
-            results = run_node(node, operands)
+            results = _folded(node, operands)
             if node.op != "Broadcast" or node.output.size <= _SMALL:
                 folded = tuple(map(Value.constant, results))
                 if node.op == "Broadcast":
@@ -161,6 +163,15 @@ class _Builder:
         node.inputs, node.attrs = (x,), {"axes": axes}
         return None
 
+    def _convolution(self, node: Node) -> None:
+        """MLX accepts an input that is less than a stride too short, and reads past its end."""
+        x, weight = (value.shape[1:-1] for value in node.inputs)
+        for i, (size, taps) in enumerate(zip(x, weight, strict=True)):
+            at = {name: node.attrs[name][i] for name in _GEOMETRY}
+            reach = (size - 1) * at["input_dilation"] + at["padding_lo"] + at["padding_hi"]
+            if reach < (taps - 1) * at["kernel_dilation"]:
+                raise ConversionError(f"{node} has an input of size {x}, which is smaller than its kernel")
+
     def _add_mm(self, node: Node) -> Value:
         def scaled(x: Value, factor: float) -> Value:
             if factor == 1:
@@ -224,6 +235,7 @@ class _Builder:
 _SPECIAL: dict[str, Any] = {
     "AddMM": _Builder._add_mm,
     "Concatenate": _Builder._concatenate,
+    "Convolution": _Builder._convolution,
     "LayerNorm": _Builder._norm,
     "NumberOfElements": _Builder._number_of_elements,
     "Quantize": _Builder._quantize,
@@ -232,6 +244,13 @@ _SPECIAL: dict[str, Any] = {
     "Split": _Builder._split,
     "Transpose": _Builder._transpose,
 }
+
+
+def _folded(node: Node, operands: Sequence[mx.array]) -> list[mx.array]:
+    try:
+        return run_checked(node, operands)
+    except IndexError as error:
+        raise ConversionError(f"{node} would read or write outside its array: {error}") from None
 
 
 def _keeps_weight_narrow(node: Node) -> bool:

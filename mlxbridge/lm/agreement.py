@@ -52,10 +52,12 @@ def _in_windows(function: Function, model: LanguageModel, ids: Sequence[int]) ->
     shapes = [spec.shape or () for spec in function.inputs]
     if len(shapes) != 1 or shapes[0][:-1] != (1,) or len(function.outputs) != 1:
         raise MLXBridgeError(f"the package is not a language model: it maps {function}")
-    length = shapes[0][1] or len(ids)
+    extent = dict(function.inputs[0].extents).get(1)
+    length = extent.most if extent else shapes[0][1] or len(ids)
     for start in range(0, len(ids), length):
         window = list(ids[start : start + length])
-        padded = np.array([window + [0] * (length - len(window))], np.int32)
+        size = next(n for n in extent.sizes if n >= len(window)) if extent else length
+        padded = np.array([window + [0] * (size - len(window))], np.int32)
         yield function(padded)[0, : len(window)], model(mx.array(padded))[0, : len(window)]
 
 

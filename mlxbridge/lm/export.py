@@ -21,9 +21,10 @@ from mlxbridge.lm.samples import sample_ids
 from mlxbridge.lm.session import CONTEXT_KEY, Session, Step, host_cache
 from mlxbridge.lm.tokenizer_files import DIGEST_KEY, digest_of, tokenizer_files
 from mlxbridge.precision.ranges import LARGEST, peak
-from mlxbridge.runtime import Example, Program, convert_functions
+from mlxbridge.runtime import Example, Flexible, Program, convert_functions
 from mlxbridge.runtime.conversion.compression import CALIBRATED
 
+_USUAL_LENGTH = 100  # where precisions are chosen, for a range of lengths
 _CACHE_TOLERANCE = 1e-2  # a GPU may multiply float32 at reduced precision
 _LARGEST_ENTRY = LARGEST / 16
 # The length of the text on which the loss of compression is measured.
@@ -31,25 +32,27 @@ _MEASURED_TOKENS = 96
 
 
 def convert_logits(
-    model: LanguageModel, lengths: Sequence[int], texts: Sequence[str] = (), **options: Any
+    model: LanguageModel, lengths: Sequence[int | tuple[int, int]], texts: Sequence[str] = (), **options: Any
 ) -> Program:
-    """A function from ids [1, length] to logits, for each length.
+    """A function from ids [1, length] to logits, for each length or each range of them, (least, most).
 
     It is verified on `texts` as well as on the built-in one. `options` are those of `convert_functions`.
     """
-    longest = max(lengths)
+    longest = max(n if isinstance(n, int) else n[1] for n in lengths)
     model.check_length(longest)
     ids = sample_ids(model, longest) if options.get("verify", True) else [0] * longest
     others = [sample_ids(model, longest, text) for text in texts]
-    examples = {
-        f"length_{n}" if len(set(lengths)) > 1 else "main": Example(
+    examples = {}
+    for length in lengths:
+        least, most = (length, length) if isinstance(length, int) else length
+        x = mx.array([ids[: min(most, max(least, _USUAL_LENGTH))]], mx.int32)
+        name = f"length_{most}" if least == most else f"length_{least}_to_{most}"
+        examples[name if len(set(lengths)) > 1 else "main"] = Example(
             model,
-            [mx.array([ids[:n]], mx.int32)],
+            [x if least == most else Flexible(x, {1: (least, most, "length")})],
             output_names=["logits"],
-            examples=[[mx.array([other[:n]], mx.int32)] for other in others],
+            examples=[[mx.array([other[:most]], mx.int32)] for other in others],
         )
-        for n in lengths
-    }
     with patched_in_this_thread(model.model):
         return _converted(model, examples, texts, options)
 

@@ -8,11 +8,12 @@ from mlxbridge.runtime.program import Program, load
 from mlxbridge.runtime.report import Report
 from mlxbridge.runtime.signature import Example
 from mlxbridge.runtime.verification.api import verify
-from mlxbridge.runtime.wrappers import Classifier, Image
+from mlxbridge.runtime.wrappers import Classifier, Flexible, Image
 
 __all__ = [
     "Classifier",
     "Example",
+    "Flexible",
     "Function",
     "Image",
     "Program",

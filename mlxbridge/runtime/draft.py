@@ -53,7 +53,7 @@ class Draft:
         self.excluded = needs_float32(self.flow) if is_float16 else marked
         self.float16 = in_float16(self.flow, self.excluded) if is_float16 else frozenset[Value]()
         self.choices = {self.numbers[node.output]: node for node in choices(self.flow, self.float16)}
-        self.bounds = assumed_bounds(self.graph, [call.inputs, *call.more_inputs])
+        self.bounds = assumed_bounds(self.graph, list(call.examples.values()))
         self._is_whole = bool(self.graph.inputs and self.graph.outputs)
 
     def without(self, nodes: Set[Node]) -> frozenset[Value]:

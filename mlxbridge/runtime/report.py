@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from typing import Any, Literal
 
 from mlxbridge.files import megabytes
@@ -80,6 +81,31 @@ class Loss:
 
 
 @dataclass(frozen=True)
+class SizesTried:
+    """The checks of one function whose sizes vary. Each entry of a list has a size for each of `names`.
+
+    Attributes:
+        matched: Where the package's graph is the one that MLX's function gives.
+        run: Where the package's results were compared.
+        unlike: Where the function gives another graph. There a float32 copy was compared with it.
+    """
+
+    names: list[str]
+    matched: list[tuple[int, ...]]
+    run: list[tuple[int, ...]]
+    unlike: list[tuple[int, ...]]
+
+    def __str__(self) -> str:
+        text = (
+            f"For {' by '.join(self.names)}, the graph matched at {_sizes(self.matched)}, "
+            f"and results were compared at {_sizes(self.run)}."
+        )
+        if self.unlike:
+            text += f" The function has another graph at {_sizes(self.unlike)}, where a float32 copy agreed."
+        return text
+
+
+@dataclass(frozen=True)
 class Report:
     """A program's results beside MLX's. It is true if they are within the tolerance on all that was compared.
 
@@ -101,6 +127,8 @@ class Report:
         limits: By input, the range outside which a call is refused.
         loss: What lossy compression did, if there was any.
         compute_units: The hardware that gave the results.
+        ranges: By name, each size that varies, as "least:most" or "least:most:step".
+        sizes: Which of those sizes conversion checked.
         notes: Anything else that the reader should know.
     """
 
@@ -120,6 +148,8 @@ class Report:
     limits: dict[str, str] = field(default_factory=dict)
     loss: Loss | None = None
     compute_units: str | None = None
+    ranges: dict[str, str] = field(default_factory=dict)
+    sizes: list[SizesTried] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -219,6 +249,7 @@ class Report:
             if self.worst and len(self._deciding) > 1:
                 text += f"; the worst is {self.worst.name}"
             yield f"{text}."
+        yield from map(str, self.sizes)
         if stand_ins := sum(c.reference != "MLX" for c in probes):
             yield f"The reference for {stand_ins} of the probes was its graph in float32."
         if loose := [c for c in probes if not c.is_strict]:
@@ -248,6 +279,10 @@ class Report:
         elif self.precision and self.size:
             text += " No learnt layer in it suits float16, so it is all float32, and off the Neural Engine."
         yield text
+        if self.ranges:
+            ranges = ", ".join(f"{name} {extent}" for name, extent in self.ranges.items())
+            place = " Core ML runs such a package off the Neural Engine; fixed sizes stay on it."
+            yield f"Its sizes vary ({ranges})." + ("" if self.runner.startswith("coreai") else place)
         if self.kept_float32 and self.float16_share:
             modules = Counter(self.float32_by_module).most_common()
             places = [f"{count} {f'in {path}' if path else 'outside any module'}" for path, count in modules]
@@ -272,6 +307,14 @@ def _families(probes: list[Comparison]) -> list[str]:
     return [names[0] if len(names) == 1 else f"{len(names)} like {names[-1]}" for names in families.values()]
 
 
+def _sizes(points: list[tuple[int, ...]]) -> str:
+    """Sizes that follow one another are given as one run. The last is always shown."""
+    runs = [list(run) for _, run in groupby(enumerate(points), lambda p: (p[1][:-1], p[1][-1] - p[0]))]
+    names = ["x".join(map(str, run[0][1])) + (f"-{run[-1][1][-1]}" if len(run) > 1 else "") for run in runs]
+    names = [*names[: 2 * _MOST_LISTED], "...", names[-1]] if len(names) > 3 * _MOST_LISTED else names
+    return f"{_counted(len(points), 'size')} ({', '.join(names)})"
+
+
 def _listed(items: list[str]) -> str:
     more = len(items) - _MOST_LISTED
     return ", ".join(items[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
@@ -280,6 +323,6 @@ def _listed(items: list[str]) -> str:
 def _finite(tree: Any) -> Any:
     if isinstance(tree, dict):
         return {key: _finite(value) for key, value in tree.items()}
-    if isinstance(tree, list):
+    if isinstance(tree, list | tuple):
         return list(map(_finite, tree))
     return None if tree == math.inf else tree

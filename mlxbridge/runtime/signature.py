@@ -1,5 +1,6 @@
 """How a call's arguments become a program's flat inputs, and its flat outputs the function's result."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -119,8 +120,19 @@ class Call:
         arguments, positional = _named_arguments(example)
         self.signature = Signature(trees.layout_of(arguments), positional, labels=labels)
         self._order = self._input_order()
-        self.inputs = self._ordered(self.signature.flatten(example.args, example.kwargs))
-        self.more_inputs = [self._other(i, call, arguments) for i, call in enumerate(example.examples)]
+        self.examples = {"the example": self._ordered(self.signature.flatten(example.args, example.kwargs))}
+        for i, call in enumerate(example.examples):
+            self.examples[f"examples[{i}]"] = self._other(i, call, arguments)
+
+    @property
+    def inputs(self) -> list[mx.array]:
+        """Those of the first of `examples`, which holds the arrays of each call by its name."""
+        return next(iter(self.examples.values()))
+
+    def on(self, examples: dict[str, list[mx.array]]) -> "Call":
+        other = copy.copy(self)
+        other.examples = examples
+        return other
 
     @property
     def specs(self) -> list[Spec]:
@@ -128,13 +140,17 @@ class Call:
         own = trees.specs(self.signature.parameters)
         return [own[place] for place in self._order]
 
+    @property
+    def is_flexible(self) -> bool:
+        return any(spec.extents for spec in self.specs)
+
     def trace(self) -> Graph:
         """The call's graph. From then on, `signature` describes the result too."""
-        return trace(self._flat, *self.inputs)
+        return trace(self.flat, *self.inputs)
 
     def run(self, inputs: Sequence[mx.array]) -> list[mx.array]:
         """The function's own results, evaluated."""
-        return run_guarded(self._flat, inputs)
+        return run_guarded(self.flat, inputs)
 
     def _input_order(self) -> list[int]:
         """For each input, its place among the function's own."""
@@ -160,7 +176,7 @@ class Call:
         except (TypeError, ValueError) as error:
             raise type(error)(f"examples[{number}] is unlike the first call: {error}") from None
 
-    def _flat(self, *inputs: mx.array) -> list[mx.array]:
+    def flat(self, *inputs: mx.array) -> list[mx.array]:
         by_place = dict(zip(self._order, inputs, strict=True))
         arguments = trees.unflatten(self.signature.parameters, (by_place[i] for i in sorted(by_place)))
         before = list(map(id, trees.leaves(arguments)))

@@ -4,7 +4,7 @@ import copy
 import re
 from collections import namedtuple
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -148,7 +148,8 @@ def layout_of(tree: Any, name: str = "") -> Any:
     taken: set[str] = set()
 
     def describe(path: str, leaf: Any) -> Any:
-        leaf = leaf.example if isinstance(leaf, Flexible) else leaf
+        if isinstance(leaf, Flexible):
+            return _with_extents(describe(path, leaf.example), leaf.extents)
         if isinstance(leaf, Image):
             return Spec(_fresh_identifier(path, taken), tuple(leaf.array.shape), mx.float32, is_image=True)
         if is_picture(leaf):
@@ -164,6 +165,12 @@ def layout_of(tree: Any, name: str = "") -> Any:
         return leaf
 
     return map_leaves(describe, tree, name)
+
+
+def _with_extents(spec: Spec, extents: dict[int, Extent]) -> Spec:
+    named = [(i, replace(e, name=e.name or f"{spec.name}.shape[{i}]")) for i, e in sorted(extents.items())]
+    shape = tuple(None if axis in extents else size for axis, size in enumerate(spec.shape or ()))
+    return replace(spec, shape=shape, extents=tuple(named))
 
 
 def _fresh_identifier(wish: str, taken: set[str]) -> str:

@@ -99,6 +99,10 @@ class Extent:
     most: int
     step: int = 1
 
+    @property
+    def sizes(self) -> range:
+        return range(self.least, self.most + 1, self.step)
+
     def __contains__(self, size: int) -> bool:
         return self.least <= size <= self.most and size % self.step == 0
 
@@ -114,6 +118,13 @@ class Flexible:
     Args:
         array: The example, an array or an `Image`. An image's height and width are its axes 1 and 2.
         sizes: By axis, `(least, most)`. A third item, a name, ties axes that always have the same size.
+
+    Example:
+        >>> import mlxbridge
+        >>> x, weights = (mlxbridge.Flexible(mx.ones(8), {0: (1, 100, "length")}) for _ in range(2))
+        >>> program = mlxbridge.convert(lambda x, weights: (x * weights).mean(), x, weights)
+        >>> program(mx.full(37, 2.0), mx.ones(37)).item()
+        2.0
     """
 
     def __init__(self, array: Any, sizes: Mapping[int, tuple[int, int] | tuple[int, int, str]]) -> None:

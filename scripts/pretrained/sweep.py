@@ -11,7 +11,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import mlx.core as mx
@@ -28,6 +28,7 @@ from mlxbridge.lm.loading import load_model
 
 # Twice the tolerance that conversion held its own inputs to.
 LIMIT = 2e-2
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Subject:
     least_share: float = 0.95
     read: Callable | None = None
     options: dict = field(default_factory=dict)
+    sizes: dict | None = None
 
 
 def token_windows(name, count, length):
@@ -133,8 +135,18 @@ def speech_subject(function, original, calls, read):
     return Subject(function, original, calls, 0.95, read, options)
 
 
+def flexible(make, sizes, count):
+    """One package for the ranges in `sizes`. Every call but the first is cropped or repeated at random."""
+    subject, random = make(count), np.random.default_rng(0)
+    for i, call in enumerate(subject.calls[1:], 1):
+        for axis, (least, most, _) in sizes.items():
+            places = np.arange(int(least * (most / least) ** random.uniform()))
+            call = subject.calls[i] = tuple(x.take(places, axis, mode="wrap") for x in call)
+    return replace(subject, sizes=sizes, least_share=0)
+
+
 SUBJECTS = {
-    "smollm2": partial(language_model, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "smollm2": partial(language_model, SMOLLM2),
     "gpt2": partial(language_model, "openai-community/gpt2"),
     "minilm": minilm,
     "flan-t5": flan_t5,
@@ -144,6 +156,10 @@ SUBJECTS = {
     "wav2vec2-transcript": partial(wav2vec2, by_transcript=True),
     "whisper": whisper,
     "whisper-transcript": partial(whisper, by_transcript=True),
+    "smollm2-flexible": partial(flexible, partial(language_model, SMOLLM2), {1: (1, 512, "length")}),
+    "minilm-flexible": partial(flexible, minilm, {1: (1, 512, "length")}),
+    "resnet-flexible": partial(flexible, resnet, {1: (32, 640, "height"), 2: (32, 640, "width")}),
+    "wav2vec2-flexible": partial(flexible, wav2vec2, {1: (400, 480_000, "samples")}),
 }
 
 
@@ -151,8 +167,9 @@ def judge(name, count):
     """Prints one row, and returns whether the model met its targets."""
     subject = SUBJECTS[name](count + 1)
     example, *others = subject.calls
+    example = [mlxbridge.Flexible(x, subject.sizes) if subject.sizes else x for x in example]
     start = time.perf_counter()
-    program = mlxbridge.convert(subject.function, *map(mx.array, example), **subject.options)
+    program = mlxbridge.convert(subject.function, *example, **subject.options)
     seconds, report = time.perf_counter() - start, program.report
     print(report)
     errors, changed = [], 0

@@ -32,6 +32,13 @@ def test_several_lengths_agree_with_mlx_on_new_text(run, model):
     }
 
 
+@pytest.mark.slow
+def test_a_range_of_lengths_agrees_with_mlx_on_new_text(run, model):
+    assert "length 1:24" in run("convert", model, "--seq-len", "1:24", "--precision", "float32").out
+    found = run("verify", "small.v2.mlpackage", model, "--tokens", 31, "--json").json["functions"]["main"]
+    assert (found["tokens"], found["top1_agreement"]) == (31, 1)
+
+
 @pytest.mark.parametrize("form", ["--seq-len", "--context"])
 def test_verify_fails_for_another_model(run, model, form):
     run("convert", model, form, 32, "-o", "m.mlpackage", "--no-verify")

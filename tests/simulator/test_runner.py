@@ -318,3 +318,10 @@ def test_without_core_ml_the_simulator_runs(package, monkeypatch, system, reason
     with pytest.warns(runner.SimulatorWarning, match="run in the simulator"):
         assert program(X)[1].item() == 30
     assert program["main"].runner == "simulator"
+
+
+def test_sizes_that_vary_go_to_the_gpu(mac):
+    program = mlxbridge.convert(LAYER, mlxbridge.Flexible(mx.random.normal((4, 8)), {0: (1, 9)}))
+    assert (program.report.compute_units, program.report.float16_share) == ("cpu_and_gpu", 1)
+    for rows in (9, 1, 5):
+        np.testing.assert_allclose(program(mx.ones((rows, 8))), LAYER(mx.ones((rows, 8))), atol=1e-2)

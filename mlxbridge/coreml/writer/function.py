@@ -83,7 +83,8 @@ class FunctionWriter:
         return self._names[x]
 
     def _parameter(self, value: Any, floats: str) -> str:
-        dtype = floats if isinstance(value, float) else _PARAMETER_TYPES.get(type(value), "int32")
+        first = value[0] if isinstance(value, tuple) and value else value
+        dtype = floats if isinstance(value, float) else _PARAMETER_TYPES.get(type(first), "int32")
         key = dtype, repr(value)
         if key not in self._written:
             tensor = Blob.of(value, dtype)

@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mlxbridge.formats import Compression, ComputeUnits, Opening
 from mlxbridge.runtime.bundle import manifest
 from mlxbridge.runtime.conversion.build import Settings
 from mlxbridge.runtime.conversion.compression import CALIBRATED, is_lossy, remark
+from mlxbridge.runtime.conversion.flexible import surveyed
 from mlxbridge.runtime.conversion.unverified import unverified
 from mlxbridge.runtime.conversion.verified import LOSSY_TOLERANCE, verified
 from mlxbridge.runtime.draft import Draft, check_paths
@@ -40,14 +42,15 @@ def convert(
 
     Args:
         fn: The function or module. The arrays that it holds become weights.
-        *args, **kwargs: An example call. Arrays become inputs, and Python values are fixed.
+        *args, **kwargs: An example call. Arrays become inputs, and Python values are fixed. Wrap an array in
+            `Flexible` for sizes that vary.
         precision: "float16" puts learnt layers in float16, as the Neural Engine needs, and the rest in
             float32. "float32" puts everything in float32.
         verify: Run the written package on the examples and on probes made from them, and compare it with
             MLX. Ops that float16 spoils are moved to float32.
         tolerance: The largest error to accept, as a share of an output's size. By default 0.01 for float16,
             0.001 for float32, and 0.5 after lossy compression.
-        examples: More calls of the same shapes, each a tuple of arguments or a dict of them by name. The
+        examples: More calls that it will take, each a tuple of arguments or a dict of them by name. The
             worst decides. "palette4" and "palette6" are also calibrated on them.
         metric: `metric(got, want)` gives your own error for the program's result and MLX's. On the examples
             it is held to `tolerance` in place of the largest difference.
@@ -150,9 +153,16 @@ def convert_functions(
     )
     settings.format.require(compression)
     progress("Tracing")
+    draft_of = partial(
+        Draft, format=settings.format, is_float16=precision == "float16", keep_float32=keep_float32
+    )
+    calls = {name: Call(example) for name, example in examples.items()}
+    surveys = {
+        name: surveyed(call, draft_of, settings, progress) for name, call in calls.items() if call.is_flexible
+    }
+    settings = replace(settings, surveys=surveys)
     drafts = {
-        name: Draft(Call(example), settings.format, precision == "float16", keep_float32)
-        for name, example in examples.items()
+        name: surveys[name].draft if name in surveys else draft_of(call) for name, call in calls.items()
     }
     check_paths(drafts.values(), keep_float32)
     if verify:

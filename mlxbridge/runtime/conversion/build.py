@@ -16,6 +16,7 @@ from mlxbridge.runtime.plan import MLXSegment, PackageSegment, Plan
 from mlxbridge.runtime.program import Program
 from mlxbridge.runtime.scratch import Scratch
 from mlxbridge.runtime.signature import Example
+from mlxbridge.runtime.sizes.survey import Survey
 from mlxbridge.runtime.trees import Spec
 from mlxbridge.weights.packing import Packing
 from mlxbridge.weights.palettes import Palettes
@@ -31,6 +32,8 @@ class Settings:
     part_size: int | None = None
     calibration: Example | None = None
     palettes: Palettes = field(default_factory=dict)
+    # By name, the functions whose sizes vary.
+    surveys: Mapping[str, Survey] = field(default_factory=dict)
 
 
 def build(drafts: Mapping[str, Draft], precisions: Mapping[str, Precisions], settings: Settings) -> Program:
@@ -44,8 +47,11 @@ def build(drafts: Mapping[str, Draft], precisions: Mapping[str, Precisions], set
     )
     packing = Packing.of(graphs, settings.palettes, settings.part_size, width, settings.compression)
     for name, draft in drafts.items():
-        pieces = draft.lowered(precisions[name], packing)
+        survey = settings.surveys.get(name)
+        pieces = (survey or draft).lowered(precisions[name], packing)
         function = functions[name] = _function(name, draft, pieces, settings, scratch)
+        if survey:
+            survey.loosen(function, pieces[0])
         names = {i: spec.name for i, spec in enumerate(function.inputs)}
         names.update(zip(function.plan.outputs, (spec.name for spec in function.outputs), strict=True))
         labels = function.signature.labels if len(pieces) == 1 else ()

@@ -69,9 +69,9 @@ def _sources(
     """A function's first call is held out if it has others, so that it shows the loss on new data."""
     if settings.calibration:
         call = Call(settings.calibration)
-        yield Draft(call, settings.format, is_float16=False), [call.inputs, *call.more_inputs]
-    for draft in sorted(drafts.values(), key=lambda draft: -len(draft.call.more_inputs)):
-        yield draft, draft.call.more_inputs or [draft.call.inputs]
+        yield Draft(call, settings.format, is_float16=False), list(call.examples.values())
+    for draft in sorted(drafts.values(), key=lambda draft: -len(draft.call.examples)):
+        yield draft, list(draft.call.examples.values())[1:] or [draft.call.inputs]
 
 
 def remark(program: Program, drafts: Mapping[str, Draft], settings: Settings) -> None:
@@ -91,7 +91,7 @@ def remark(program: Program, drafts: Mapping[str, Draft], settings: Settings) ->
     if program.report is None:
         return
     if compression in CALIBRATED and program.report.loss and not settings.calibration:
-        has_examples = any(draft.call.more_inputs for draft in drafts.values())
+        has_examples = any(len(draft.call.examples) > 1 for draft in drafts.values())
         notes.append(
             "The palettes were calibrated on examples=, so only the first call shows the loss on new data."
             if has_examples

@@ -60,7 +60,7 @@ class Tuner:
     def __init__(self, checker: Checker, settings: Settings) -> None:
         self.checker = checker
         self._draft = checker.draft
-        self._settings = replace(settings, opening=replace(settings.opening, is_trial=True))
+        self._settings = replace(settings, opening=replace(settings.opening, is_trial=True), surveys={})
         probes = Probes(self._draft, checker.reference.is_costly)
         has_trunk = bool(self._draft.float16)
         self.trials = checker.valid(checker.examples)
@@ -233,12 +233,13 @@ class Tuner:
         precisions = replace(self.precisions, float16=float16)
         return build({"main": self._draft}, {"main": precisions}, self._settings)["main"]
 
-    def limits(self, findings: Findings) -> dict[int, Limits]:
-        """The highest rungs that passed. They widen to take in every example."""
+    def limits(self, findings: Findings, others: Sequence[Trial] = ()) -> dict[int, Limits]:
+        """The highest rungs that passed. They widen to take in every example, and `others`."""
+        examples = [*self.checker.examples, *others]
         found: dict[int, Limits] = {}
         for ladder, rung in findings.reached.items():
             for i in ladder.places if rung < len(ladder.rungs) - 1 else ():
-                passed = [trial.inputs[i] for trial in (ladder.rungs[max(rung, 0)], *self.checker.examples)]
+                passed = [trial.inputs[i] for trial in (ladder.rungs[max(rung, 0)], *examples)]
                 found[i] = _tightened(found.get(i, Limits()), ladder, list(map(Level.of, passed)))
         return found
 

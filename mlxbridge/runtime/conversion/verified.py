@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from mlxbridge.errors import ConversionError
+from mlxbridge.precision import Precisions
 from mlxbridge.runtime.conversion.build import Settings, build
 from mlxbridge.runtime.conversion.compression import is_lossy, with_palettes
+from mlxbridge.runtime.conversion.flexible import OtherSizes
 from mlxbridge.runtime.conversion.tuning import Tuner
 from mlxbridge.runtime.draft import Draft
 from mlxbridge.runtime.function import Function
@@ -37,7 +40,8 @@ def verified(
         exact = replace(settings, compression=None, tolerance=strict)
     progress("Running it in MLX")
     tuners = {name: Tuner(Checker(draft, metric), exact) for name, draft in drafts.items()}
-    program, outcomes = _tuned(tuners, exact, progress)
+    sizes = {name: OtherSizes(survey, tuners[name].checker) for name, survey in settings.surveys.items()}
+    program, outcomes = _tuned(tuners, sizes, exact, progress)
     reports = _reports(program, tuners, outcomes, exact.tolerance)
     if exact is not settings:
         settings = with_palettes(drafts, settings, progress)
@@ -50,9 +54,9 @@ def verified(
                 compressed[name].tolerance = exact.tolerance
                 outcomes[name] = [
                     tuner.checker.judge(compressed[name], t, exact.tolerance) for t in tuner.trials
-                ]
+                ] + (sizes[name].judge(compressed[name], exact.tolerance)[0] if name in sizes else [])
             else:
-                outcomes[name] = _with_loss(compressed[name], tuner, settings)
+                outcomes[name] = _with_loss(compressed[name], tuner, sizes.get(name), settings)
         program = compressed
         reports = _reports(
             program, tuners, outcomes, exact.tolerance if metric or is_exact else settings.tolerance
@@ -63,11 +67,12 @@ def verified(
             measured = _SPREAD * max((outcome.distance for outcome in outcomes[name]), default=0)
             ceiling = measured if metric else settings.tolerance
             function.tolerance = max(TOLERANCES[settings.precision], min(measured, ceiling))
+    reports |= {name: others.noted_in(reports[name]) for name, others in sizes.items()}
     return replace(program, report=_merged(reports))
 
 
 def _tuned(
-    tuners: Mapping[str, Tuner], settings: Settings, progress: Progress
+    tuners: Mapping[str, Tuner], sizes: Mapping[str, OtherSizes], settings: Settings, progress: Progress
 ) -> tuple[Program, dict[str, list[Outcome]]]:
     drafts = {name: tuner.checker.draft for name, tuner in tuners.items()}
     while True:
@@ -78,18 +83,39 @@ def _tuned(
             name: tuner.examine(program[name], tuner.precisions.float16) for name, tuner in tuners.items()
         }
         # A list, so that every function gets its turn before the next writing.
-        if not any([tuner.improve(findings[name], progress) for name, tuner in tuners.items()]):
+        if any([tuner.improve(findings[name], progress) for name, tuner in tuners.items()]):
+            continue
+        outcomes = {name: list(found.outcomes.values()) for name, found in findings.items()}
+        is_settled = True
+        for name, others in sizes.items():
+            progress("Verifying other sizes")
+            more, failed = others.judge(program[name], settings.tolerance)
+            outcomes[name] += more
+            if failed and (precisions := tuners[name].precisions).float16:
+                tuned = partial(_precisions_for, settings, progress)
+                tuners[name].precisions, is_settled = others.repaired(precisions, failed, tuned), False
+        if is_settled:
             break
     for name, tuner in tuners.items():
-        program[name].limits = tuner.limits(findings[name])
-    return program, {name: list(found.outcomes.values()) for name, found in findings.items()}
+        program[name].limits = tuner.limits(findings[name], sizes[name].examples if name in sizes else ())
+    return program, outcomes
 
 
-def _with_loss(function: Function, tuner: Tuner, settings: Settings) -> list[Outcome]:
+def _precisions_for(settings: Settings, progress: Progress, checker: Checker) -> Precisions:
+    """Those of a program for one fixed size."""
+    tuner = Tuner(checker, settings)
+    _tuned({"main": tuner}, {}, replace(settings, surveys={}), progress)
+    return tuner.precisions
+
+
+def _with_loss(
+    function: Function, tuner: Tuner, others: OtherSizes | None, settings: Settings
+) -> list[Outcome]:
     """Made-up inputs say little about a model's quality, so the loss is that on the examples."""
     function.is_lossy = True
     trials = [trial for trial in tuner.trials if not trial.is_probe]
     outcomes = [tuner.checker.judge(function, trial, settings.tolerance) for trial in trials]
+    outcomes += others.judge(function, settings.tolerance)[0] if others else []
     function.loss = max((outcome.distance for outcome in outcomes), default=None)
     return outcomes
 
@@ -109,11 +135,7 @@ def _reports(
             report = replace(report, first_divergence=found)
         subject = f" of {name}" if len(tuners) > 1 else ""
         where = (
-            ""
-            if report.worst and report.worst.name == "the example"
-            else f" on {trial.name}"
-            if trial
-            else ""
+            "" if report.worst is None or report.worst.name == "the example" else f" on {report.worst.name}"
         )
         raise ConversionError(f"Conversion{subject} failed{where}. {report.verdict}")
     return reports
@@ -148,4 +170,11 @@ def _merged(reports: Mapping[str, Report]) -> Report:
         choices=[choice for report in reports.values() for choice in report.choices],
         limits={f"{name}'s {x}": limits for name, report in pairs for x, limits in report.limits.items()},
         loss=loss if losses else None,
+        ranges={f"{name}'s {x}": extent for name, report in pairs for x, extent in report.ranges.items()},
+        sizes=[
+            replace(tried, names=[f"{name}'s {x}" for x in tried.names])
+            for name, report in pairs
+            for tried in report.sizes
+        ],
+        notes=list(dict.fromkeys(note for report in reports.values() for note in report.notes)),
     )

@@ -1,7 +1,7 @@
 """Compares a function's results with the reference's, one trial at a time, and writes the report."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
@@ -11,8 +11,9 @@ from mlxbridge.accuracy import RESOLUTION, error_of, scales_of
 from mlxbridge.errors import PackageError
 from mlxbridge.files import size_of
 from mlxbridge.formats import Workload
-from mlxbridge.graph import Value
+from mlxbridge.graph import Node, Value
 from mlxbridge.lowering import Origin
+from mlxbridge.precision.flow import multiplications
 from mlxbridge.precision.ranges import SMALLEST_NORMAL, peak
 from mlxbridge.runtime.draft import Draft
 from mlxbridge.runtime.function import Function
@@ -49,15 +50,19 @@ class Outcome:
 
 
 class Checker:
-    """Holds the reference for one draft, to check any number of programs against."""
+    """Holds the reference for one draft, to check any number of programs against.
 
-    def __init__(self, draft: Draft, metric: Metric | None = None) -> None:
+    With `like`, programs are written from that one's draft, which is the same function at another size.
+    """
+
+    def __init__(self, draft: Draft, metric: Metric | None = None, like: "Checker | None" = None) -> None:
         self.draft = draft
         self.metric = metric
-        self.reference = Reference(draft)
-        self.examples = examples(draft)
-        self.skipped: dict[str, str] = {}
-        first = self.reference[self.examples[0]]
+        self.reference: Reference = Reference(draft, like.reference if like else None)
+        self.examples = examples(draft.call)
+        self.skipped: dict[str, str] = like.skipped if like else {}
+        self._choices = _paired(like.draft.choices, draft.choices) if like else draft.choices
+        first = like.reference.first if like else self.reference[self.examples[0]]
         if draft.call.signature.labels and (first.values[0].min() < 0 or first.values[0].max() > 1 + 1e-2):
             raise ValueError(
                 "a classifier's function must give probabilities, from 0 to 1: end it with mx.softmax"
@@ -75,7 +80,7 @@ class Checker:
         return tolerance if self.metric else max([tolerance, *resolutions])
 
     def is_strict(self, trial: Trial) -> bool:
-        if not trial.is_probe or (trial.later and not self.metric):
+        if trial.is_strict or not trial.is_probe or (trial.later and not self.metric):
             return True
         return not (self.metric or self.reference.is_costly)
 
@@ -111,8 +116,8 @@ class Checker:
         run = _Run()
 
         def watch(origin: Origin, result: np.ndarray) -> None:
-            if origin.node in self.draft.choices:
-                run.picks[self.draft.choices[origin.node].output] = result
+            if origin.node in self._choices:
+                run.picks[self._choices[origin.node].output] = result
 
         def run_package(segment: PackageSegment, inputs: Sequence[mx.array]) -> list[mx.array]:
             outputs, overflow = segment.examine(inputs, watch if self.draft.choices else None)
@@ -208,6 +213,12 @@ class Checker:
             loads, units = [], None
             runner = "simulator" if format.is_readable and not format.is_native() else format.name
         total = Workload(*map(sum, zip(*loads, strict=True)))
+        ranges = {extent.name: str(extent) for spec in function.inputs for _, extent in spec.extents}
+        if ranges:  # the package does not say how much work each of its ops does
+            products = [(str(node), multiplications(node)) for node in self.draft.flow.graph.nodes]
+            halves = sum(count for name, count in products if name not in function.kept_float32)
+            halves = halves if total.in_float16 else 0
+            total = Workload(sum(count for _, count in products), halves, 0, total.crossings)
         given = [outcome for outcome in outcomes if not outcome.comparison.is_probe]
         loss = Loss(function.loss, sum(o.changed for o in given), sum(o.rows for o in given))
         return Report(
@@ -228,7 +239,16 @@ class Checker:
             limits=_named(function),
             loss=loss if function.is_lossy else None,
             compute_units=units,
+            ranges=ranges,
         )
+
+
+def _paired(written: Mapping[int, Node], own: Mapping[int, Node]) -> dict[int, Node]:
+    """By the numbers of the one graph, the choices of the other that have the same names and turns."""
+    queues: dict[str, list[Node]] = {}
+    for node in own.values():
+        queues.setdefault(str(node), []).append(node)
+    return {number: queue.pop(0) for number, node in written.items() if (queue := queues.get(str(node)))}
 
 
 def _named(function: Function) -> dict[str, str]:

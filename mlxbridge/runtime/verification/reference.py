@@ -33,10 +33,13 @@ _NUDGE = 2.0**-21
 
 
 class Reference:
-    """The function of one draft, and what its graph shows about MLX's own rounding."""
+    """The function of one draft, and what its graph shows about MLX's own rounding.
 
-    def __init__(self, draft: Draft) -> None:
-        self.draft = draft
+    `like` is that of the same function at another size, whose first example serves this one too.
+    """
+
+    def __init__(self, draft: Draft, like: "Reference | None" = None) -> None:
+        self.draft, self._like = draft, like
         graph = draft.graph
         self.is_costly = sum(map(multiplications, graph.nodes)) > _COSTLY or _weights(graph) > _COSTLY / 20
         # A GPU may round the operands of a float32 matrix product to half precision.
@@ -59,7 +62,7 @@ class Reference:
     @property
     def first(self) -> "Expectation":
         """That of the first example."""
-        return next(iter(self._expectations.values()))
+        return self._like.first if self._like else next(iter(self._expectations.values()))
 
     def in_mlx(self, inputs: Inputs) -> list[mx.array]:
         try:
@@ -87,9 +90,7 @@ class Expectation:
                 self.precise  # noqa: B018  (first, since MLX would crash on an index that this refuses)
             except IndexError:
                 return "it is not a valid input"
-            if _non_finite(self.values) > _non_finite(self._reference.first.values) * (
-                1 + len(self._trial.later)
-            ):
+            if _non_finite(self.values) > 1.01 * _non_finite(self._reference.first.values):
                 return "MLX's own result is not finite"
         elif self.values and all(y.dtype.kind in "fc" and np.isnan(y).all() for y in self.values):
             return "all of MLX's results are NaN"
@@ -234,8 +235,8 @@ def _gap(results: Results, expected: Results) -> float:
     return max((error_of(y, wanted) for y, wanted in zip(results, expected, strict=True)), default=0.0)
 
 
-def _non_finite(results: Results) -> int:
-    return sum(int((~np.isfinite(y)).sum()) for y in results if y.dtype.kind in "fc")
+def _non_finite(results: Results) -> float:
+    return sum(float((~np.isfinite(y)).mean()) for y in results if y.dtype.kind in "fc" and y.size)
 
 
 def _weights(graph: Graph) -> int:

@@ -20,6 +20,7 @@ Kind = Literal["signal", "image", "cache", "mask", "additive mask", "ids", "posi
 
 # Where the graph does not show how far a position goes.
 _LATE = 4095
+_NOISE_NAME = re.compile(r"noise_(normal|uniform)_\d+")
 _STATE_NAME = re.compile(r"state|cache|carry|hidden|memory|^(h|c|z|zi)\d*$")
 
 
@@ -36,7 +37,7 @@ def roles(draft: Draft) -> list[Role]:
     additive = scores(flow.graph)
     found = []
     for value, x, spec in zip(flow.graph.inputs, draft.call.inputs, draft.call.specs, strict=True):
-        if value not in flow.consumers:
+        if value not in flow.consumers or _NOISE_NAME.fullmatch(spec.name):
             found.append(Role("fixed"))
         elif spec.is_image:
             found.append(Role("image"))
@@ -66,7 +67,9 @@ def state_pairs(draft: Draft) -> dict[int, int]:
     free = [
         i
         for i, x in enumerate(inputs)
-        if x.is_inexact and (_STATE_NAME.search(names[i]) or (i > 0 and len(outputs) > 1))
+        if x.is_inexact
+        and not _NOISE_NAME.fullmatch(names[i])
+        and (_STATE_NAME.search(names[i]) or (i > 0 and len(outputs) > 1))
     ]
     pairs = {}
     for o, y in reversed(list(enumerate(outputs))):

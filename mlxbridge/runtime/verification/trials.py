@@ -11,6 +11,7 @@ import numpy as np
 
 from mlxbridge.accuracy import on_host
 from mlxbridge.runtime.draft import Draft
+from mlxbridge.runtime.signature import Call
 from mlxbridge.runtime.verification.roles import Role, roles, state_pairs
 
 Inputs = list[mx.array]
@@ -44,6 +45,7 @@ class Trial:
     is_probe: bool = True
     state: Mapping[int, int] = field(default_factory=dict)
     later: Sequence[Inputs] = ()
+    is_strict: bool = False  # even if it is a probe of a large model
 
     def results(self, run: Callable[[Inputs], Sequence[mx.array]]) -> list[np.ndarray]:
         """Those of several calls are stacked."""
@@ -72,20 +74,23 @@ class Ladder:
         return self.kind != "offset" and rung == len(self.rungs) - 1
 
 
-def examples(draft: Draft) -> list[Trial]:
-    calls = [draft.call.inputs, *draft.call.more_inputs]
-    names = ["the example", *(f"examples[{i}]" for i in range(len(calls) - 1))]
-    return [Trial(name, inputs, is_probe=False) for name, inputs in zip(names, calls, strict=True)]
+def examples(call: Call) -> list[Trial]:
+    return [Trial(name, inputs, is_probe=False) for name, inputs in call.examples.items()]
 
 
 class Probes:
-    """Seeded, so that a function converts to the same package every time."""
+    """Seeded, so that a function converts to the same package every time.
 
-    def __init__(self, draft: Draft, is_costly: bool) -> None:
+    An input that `draft` does not read is varied as `like` reads it, which is the same at another size.
+    """
+
+    def __init__(self, draft: Draft, is_costly: bool, like: Draft | None = None) -> None:
         self._draft = draft
         self._is_costly = is_costly
         self._is_gentle = any(node.op in _UNGUARDED for node in draft.graph.nodes)
         self._roles = roles(draft)
+        for i, role in enumerate(roles(like) if like else ()):
+            self._roles[i] = self._roles[i] if draft.graph.inputs[i] in draft.flow.consumers else role
         self._names = [spec.name for spec in draft.call.specs]
         self._random = np.random.default_rng(0)
 
@@ -99,6 +104,18 @@ class Probes:
             return noise * (abs(x.flat[0]) or 1) if is_dummy or not x.any() else x * (1 + noise / 100)
 
         return self._changed(self._draft.call.inputs, {"signal": lively})
+
+    def fresh(self, name: str, gain: float = 1) -> Trial:
+        """One ordinary call that has nothing in common with the example, which may be a dummy."""
+        random = self._random
+        changes: dict[str, Change] = {
+            "signal": lambda x, role: x if self._is_gentle else gain * self._shuffled(x, role),
+            "image": lambda x, _: (x + random.integers(256, size=x.shape)) // 2,
+            "ids": lambda x, role: random.integers(role.last + 1, size=x.shape),
+            "mask": _masking(0.8),
+            "additive mask": _masking(0.8),
+        }
+        return Trial(name, self._changed(self._base, changes))
 
     def ordinary(self) -> list[Trial]:
         """Inputs that any caller might bring. Those that would change nothing are left out."""

@@ -52,8 +52,8 @@ def _frame_portable(x: mx.array, *, length: int, hop: int) -> Arrays:
     span = ceil_div(length, hop)
     if count <= 1 + span // 16:
         return (mx.stack([x[:, i * hop : i * hop + length] for i in range(count)], axis=1),)
-    needed = (count + span - 1) * hop
-    x = mx.pad(x, [(0, 0), (0, needed - x.shape[1])]) if needed > x.shape[1] else x[:, :needed]
+    # The same two ops at any length, so that one package can serve them all.
+    x = mx.pad(x[:, : (count - 1) * hop + length], [(0, 0), (0, span * hop - length)])
     frames = x.reshape(x.shape[0], count + span - 1, hop)
     covered = 1
     # Each round lengthens every frame by the end of a later one, doubling the hops that it covers.
