@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.accuracy import on_host
-from mlxbridge.arrays import host_view
+from mlxbridge.arrays import HALVES, host_view
 from mlxbridge.graph import Node, Value
 from mlxbridge.graph.primitives import MOVEMENT, NORMS, PRODUCTS
 from mlxbridge.precision.flow import Flow
@@ -85,11 +85,15 @@ def merged(runs: Iterable[Mapping[Value, Range]]) -> dict[Value, Range]:
 
 def peak(x: mx.array) -> float:
     """The largest finite magnitude in a floating-point or complex array."""
-    if x.dtype == mx.bfloat16:
+    if x.dtype in HALVES:
         # Magnitudes are ordered as their bits are, and this reads a model's weights without copying them.
         bits = np.asarray(x.view(mx.uint16) if _rows_are_contiguous(x) else x.T.view(mx.uint16))
         top = max(int(bits.view(np.int16).max()), int(bits.max()) - 0x8000)
-        largest = float(np.uint32(top << 16).view(np.float32))
+        largest = float(
+            np.uint32(top << 16).view(np.float32)
+            if x.dtype == mx.bfloat16
+            else np.uint16(top).view(np.float16)
+        )
     else:
         host = np.abs(np.asarray(x)) if x.dtype == mx.complex64 else np.asarray(x)
         largest = max(float(host.max()), -float(host.min()))

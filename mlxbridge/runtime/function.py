@@ -101,7 +101,7 @@ class Function:
     def breach(self, inputs: Sequence[mx.array]) -> str | None:
         """Why float16 cannot be trusted with these inputs, if it cannot."""
         for i, limits in self.limits.items():
-            if found := limits.breach(Level.of(inputs[i])):
+            if found := limits.breach(Level(inputs[i])):
                 return (
                     f"in float16, {self.inputs[i].name} must have {limits}, but {found}. "
                     'Convert with such an input among examples=, or with precision="float32"'

@@ -2,29 +2,38 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
 
 from mlxbridge.accuracy import on_host
+from mlxbridge.precision.ranges import peak
 
 
-@dataclass(frozen=True)
 class Level:
-    """Of an array's finite values. `offset` is the size of their mean, and `spread` their deviation."""
+    """Of an array's finite values. `offset` is the size of their mean, and `spread` their deviation.
 
-    peak: float
-    offset: float
-    spread: float
+    Every call is checked, so those two are worked out only if they are asked for.
+    """
 
-    @classmethod
-    def of(cls, x: mx.array) -> "Level":
-        host = on_host(x)
-        host = host if np.isfinite(host).all() else host[np.isfinite(host)]
-        if not host.size:
-            return cls(0, 0, 0)
-        wide = np.result_type(host, np.float64)
-        return cls(float(np.abs(host).max()), float(abs(host.mean(dtype=wide))), float(host.std(dtype=wide)))
+    def __init__(self, x: mx.array) -> None:
+        self._x = x
+        self.peak = peak(x)
+
+    @cached_property
+    def _finite(self) -> np.ndarray:
+        host = on_host(self._x)
+        host = host[np.isfinite(host)]
+        return host.astype(np.result_type(host, np.float64)) if host.size else np.zeros(1)
+
+    @cached_property
+    def offset(self) -> float:
+        return float(abs(self._finite.mean()))
+
+    @cached_property
+    def spread(self) -> float:
+        return float(self._finite.std())
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,8 @@ class Limits:
         """What is wrong with an array, if anything is."""
         if level.peak > (self.loudest or math.inf) or 0 < level.peak < (self.quietest or 0):
             return f"its peak is {level.peak:.3g}"
-        if self.offset is not None and level.offset > max(self.offset, self.offset_ratio * level.spread):
+        is_offset = self.offset is not None and level.peak > self.offset and level.offset > self.offset
+        if is_offset and level.offset > self.offset_ratio * level.spread:
             return f"its mean is {level.offset:.3g} from zero"
         return None
 

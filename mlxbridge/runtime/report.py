@@ -210,7 +210,9 @@ class Report:
         errors = self.worst.errors
         output = max(errors, key=errors.__getitem__, default="the result")
         measured = f"{output} is {_described(self.error)}"
-        measured = f"the metric is {self.error:.2g}" if "metric" in errors and self.has_metric else measured
+        measured = (
+            f"the metric is {self.error:.2g}" if self.has_metric and output.endswith("metric") else measured
+        )
         finding = self.problem or f"{measured} (tolerance {self.tolerance:.2g})"
         if not self.ok:
             relation = "disagrees with"
@@ -304,7 +306,9 @@ def _families(probes: list[Comparison]) -> list[str]:
     families: dict[str, list[str]] = {}
     for probe in probes:
         families.setdefault(re.sub(r"[\d.]+(e[-+]\d+)?", "", probe.name), []).append(probe.name)
-    return [names[0] if len(names) == 1 else f"{len(names)} like {names[-1]}" for names in families.values()]
+    return [
+        names[0] if len(names) == 1 else f'{len(names)} like "{names[-1]}"' for names in families.values()
+    ]
 
 
 def _sizes(points: list[tuple[int, ...]]) -> str:

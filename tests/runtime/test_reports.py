@@ -166,3 +166,23 @@ def test_verify_refuses_what_a_call_would():
         mlxbridge.verify(program, lambda i: i + 1, mx.array([1, 2**40], mx.int64))
     with pytest.raises(TypeError, match="a program and then its function"):
         mlxbridge.verify(mx.negative, program, X)
+
+
+def test_a_float16_model_need_be_no_better_than_it_is_in_mlx():
+    mx.random.seed(0)
+    layers = [nn.Linear(32, 32) for _ in range(2)]
+    layers[0].bias = mx.full(32, 70.0)
+    model = nn.Sequential(layers[0], nn.LayerNorm(32), layers[1])
+    model.set_dtype(mx.float16)
+    x = X.astype(mx.float16)
+    report = mlxbridge.convert(model, x).report
+    assert 0.01 < report.tolerance < 0.1 and "MLX's own float16 results" in str(report)
+    assert mlxbridge.convert(model, x, tolerance=0.01).report.tolerance == 0.01
+
+
+def test_a_threshold_that_flips_after_many_steps_is_no_failure():
+    def step(x, state):
+        state = mx.sin(3 * state + x) / 4
+        return state * 3 / 3 < state, state
+
+    assert mlxbridge.convert(step, mx.zeros(1), mx.zeros(1)).report.ok

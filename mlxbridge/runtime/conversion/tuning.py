@@ -240,7 +240,7 @@ class Tuner:
         for ladder, rung in findings.reached.items():
             for i in ladder.places if rung < len(ladder.rungs) - 1 else ():
                 passed = [trial.inputs[i] for trial in (ladder.rungs[max(rung, 0)], *examples)]
-                found[i] = _tightened(found.get(i, Limits()), ladder, list(map(Level.of, passed)))
+                found[i] = _tightened(found.get(i, Limits()), ladder, list(map(Level, passed)))
         return found
 
 

@@ -22,6 +22,8 @@ from mlxbridge.runtime.verification.divergence import first_divergence
 LOSSY_TOLERANCE = 0.5
 # A later verification, on other inputs, may find this many times the error that was measured.
 _SPREAD = 2.5
+# A float16 model need be no more accurate than it is in MLX, unless it is this far off there.
+_ROUGHEST = 0.1
 
 
 def verified(
@@ -32,14 +34,20 @@ def verified(
     progress: Progress,
 ) -> Program:
     """`tolerance` is the user's own, if there is one."""
+    progress("Running it in MLX")
+    checkers = {name: Checker(draft, metric) for name, draft in drafts.items()}
+    strict, notes = TOLERANCES[settings.precision], []
+    if tolerance is None and not metric and settings.precision == "float16":
+        own = max(c.reference[trial].rounding for c in checkers.values() for trial in c.examples)
+        if strict < own < _ROUGHEST:
+            strict, settings = own, replace(settings, tolerance=max(own, settings.tolerance))
+            notes.append("The tolerance is how far MLX's own float16 results are from those in float32.")
     exact = settings
     if is_lossy(settings.compression):
         # The loose tolerance of compression must not hide what float16 does.
-        strict = TOLERANCES[settings.precision]
         strict = strict if tolerance is None else tolerance if metric else min(strict, tolerance)
-        exact = replace(settings, compression=None, tolerance=strict)
-    progress("Running it in MLX")
-    tuners = {name: Tuner(Checker(draft, metric), exact) for name, draft in drafts.items()}
+        exact, notes = replace(settings, compression=None, tolerance=strict), []
+    tuners = {name: Tuner(checker, exact) for name, checker in checkers.items()}
     sizes = {name: OtherSizes(survey, tuners[name].checker) for name, survey in settings.surveys.items()}
     program, outcomes = _tuned(tuners, sizes, exact, progress)
     reports = _reports(program, tuners, outcomes, exact.tolerance)
@@ -68,7 +76,8 @@ def verified(
             ceiling = measured if metric else settings.tolerance
             function.tolerance = max(TOLERANCES[settings.precision], min(measured, ceiling))
     reports |= {name: others.noted_in(reports[name]) for name, others in sizes.items()}
-    return replace(program, report=_merged(reports))
+    report = _merged(reports)
+    return replace(program, report=replace(report, notes=[*notes, *report.notes]))
 
 
 def _tuned(

@@ -147,7 +147,10 @@ class Checker:
             if max(other_errors) < max(errors) and (followed or max(errors) > limit):
                 wanted, errors, source, flips = other, other_errors, "its graph in float32", followed
         for i, error in enumerate(errors):
-            if limit < error < math.inf and not function.is_lossy:
+            if trial.later and wanted[i].dtype.kind not in "fc":
+                # Over many steps a threshold comes upon a near tie, so only the first call's must match.
+                errors[i] = error_of(run.results[i][0], wanted[i][0])
+            elif limit < error < math.inf and not function.is_lossy:
                 errors[i] = min(error, self._beyond_noise(trial, run.results[i], wanted[i], i, limit))
         return errors, source, flips
 

@@ -90,7 +90,8 @@ class Expectation:
                 self.precise  # noqa: B018  (first, since MLX would crash on an index that this refuses)
             except IndexError:
                 return "it is not a valid input"
-            if _non_finite(self.values) > 1.01 * _non_finite(self._reference.first.values):
+            usual = 0 if self._trial.later else _non_finite(self._reference.first.values)
+            if _non_finite(self.values) > 1.01 * usual:
                 return "MLX's own result is not finite"
         elif self.values and all(y.dtype.kind in "fc" and np.isnan(y).all() for y in self.values):
             return "all of MLX's results are NaN"
@@ -150,6 +151,15 @@ class Expectation:
         # MLX may fuse what the graph does step by step, and so round otherwise, but not by much more.
         rounding = _gap(self._trial.results(lambda inputs: interpret(self._graph, inputs)), self.precise)
         return gap <= 3 * rounding <= ROUGHLY
+
+    @cached_property
+    def rounding(self) -> float:
+        """How far MLX's own results are from the graph's in float32, if the function is in float16."""
+        is_half = any(node.output.dtype == mx.float16 for node in self._graph.nodes if multiplications(node))
+        if not is_half or self.why_skipped or not self.is_faithful:
+            return 0.0
+        pairs = zip(self.values, self.precise, strict=True)
+        return max((error_of(y, z, scales_of(z)) for y, z in pairs if z.dtype.kind in "fc"), default=0.0)
 
     @cached_property
     def noise(self) -> Results:
