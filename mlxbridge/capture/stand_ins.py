@@ -8,8 +8,10 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from mlxbridge.arrays import HALVES, alias, as_list
+from mlxbridge.capture import recurrent
 from mlxbridge.capture.custom import CustomFunctions
 from mlxbridge.capture.draws import SAMPLERS, caller, uses_global_state
 from mlxbridge.capture.recorder import Recorder
@@ -157,6 +159,10 @@ def _transformed(trace: Trace, real: Callee, wrapper: Any, /, *args: Any, **kwar
     return results[0]
 
 
+def _recorded(stand_in: Callee, trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
+    return stand_in(trace.recorder, *args, **kwargs)
+
+
 STAND_INS: list[tuple[Any, str, Callee]] = [
     (mx.fast, "rms_norm", _rms_norm),
     (mx.fast, "layer_norm", _layer_norm),
@@ -170,6 +176,9 @@ STAND_INS: list[tuple[Any, str, Callee]] = [
     (mx.array, "logcumsumexp", _logcumsumexp),
     (mx, "bitwise_invert", _invert),
     (mx.array, "__invert__", _invert),
+    (nn.GRU, "__call__", partial(_recorded, recurrent.gru)),
+    (nn.LSTM, "__call__", partial(_recorded, recurrent.lstm)),
+    (nn.RNN, "__call__", partial(_recorded, recurrent.rnn)),
     # Libraries ask these before they choose a kernel over their plain form, which is the one that converts.
     (mx.metal, "is_available", lambda trace, real: False),
     (mx.cuda, "is_available", lambda trace, real: False),

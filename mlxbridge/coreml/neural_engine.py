@@ -205,6 +205,12 @@ def _work(op: MilOp) -> int:
     if op.type in ("linear", "conv", "conv_transpose"):
         swept = op.input("x") if op.type == "conv_transpose" else op.outputs[0]
         return math.prod(_sizes(swept)) * math.prod(_sizes(op.input("weight"))[1:])
+    if op.type in ("gru", "lstm", "rnn"):
+        weights = [values[0] for name, values in op.inputs.items() if name.startswith("weight")]
+        return math.prod(_sizes(op.input("x"))[:2]) * sum(math.prod(_sizes(weight)) for weight in weights)
+    if op.type == "while_loop":
+        # Taken to fill a row of its first value at each turn. The first turn is counted with its own ops.
+        return (_sizes(op.outputs[0])[0] - 1) * sum(map(_work, op.blocks[1].ops))
     if op.type == "matmul":
         inner = _sizes(op.input("x"))[-2:][0 if op.constant("transpose_x") else -1]
         return math.prod(_sizes(op.outputs[0])) * inner

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import mlx.core as mx
 
+from mlxbridge.capture import unrolled
 from mlxbridge.errors import ConversionError
 from mlxbridge.formats import Format
 from mlxbridge.graph import Graph, Node, Value
@@ -46,7 +47,8 @@ class Draft:
     ) -> None:
         self.call = call
         self.format = format
-        self.graph = _keeping_float32(_with_wide_outputs_copied(call.trace()), keep_float32)
+        traced = unrolled(call.trace(), lambda node: node.op.lower() in format.vocabulary.missing)
+        self.graph = _keeping_float32(_with_wide_outputs_copied(traced), keep_float32)
         self.flow = Flow(with_layers(self.graph))
         self.numbers = {node.output: i for i, node in enumerate(self.graph.nodes)}
         marked = {node for node in self.flow.graph.nodes if node.float32}

@@ -5,6 +5,7 @@ from typing import Any
 
 from mlxbridge.coreml.origins import name_of
 from mlxbridge.coreml.rules import legal_name
+from mlxbridge.coreml.writer.loops import Block, Loop, gru_loop
 from mlxbridge.coreml.writer.tensors import inline_message, type_message
 from mlxbridge.coreml.writer.weights import ConstantOp, WeightStore
 from mlxbridge.lowering import Lowered, expr
@@ -14,6 +15,8 @@ from mlxbridge.weights.blobs import Blob
 OPSET = "CoreML8"
 
 _PARAMETER_TYPES = {bool: "bool", str: "string"}
+# After its sequence, a recurrent op gives this many last states.
+_STATE_COUNTS = {"lstm": 2, "rnn": 1}
 
 
 class FunctionWriter:
@@ -23,6 +26,9 @@ class FunctionWriter:
         self._message, self._weights = message, weights
         message.opset = OPSET
         self._block = message.block_specializations[OPSET]
+        # Where ops go. Constants go to the function's own block even from inside a loop.
+        self._open = self._block
+        self._last_states: dict[str, str] = {}
         self._taken = set(reserved)
         self._names: dict[Var, str] = {}
         self._written: dict[Hashable, str] = {}
@@ -59,6 +65,12 @@ class FunctionWriter:
         return name
 
     def _operation(self, x: Var, name: str | None, stem: str) -> str:
+        if x.op == "gru":
+            return self._loop(gru_loop(x), name or self._fresh(stem))
+        if x.op == "last_cell":
+            cell = Var("input", x.shape, x.dtype)
+            self._names[cell] = self._last_states[self._names[x.x]]
+            x = Var("identity", x.shape, x.dtype, {"x": cell})
         arguments = {
             parameter: tuple(self._operand(y, x) for y in (given if isinstance(given, tuple) else (given,)))
             for parameter, given in x.inputs.items()
@@ -70,11 +82,41 @@ class FunctionWriter:
         if name is None and x.op != "identity" and key in self._written:
             return self._written[key]
         name = self._written[key] = name or self._fresh(stem)
-        operation = self._add(x.op, name, x.dtype, x.shape)
+        operation = self._add(self._open, x.op, name, x.dtype, x.shape)
+        for _ in range(_STATE_COUNTS.get(x.op, 0)):
+            self._last_states[name] = self._fresh("t")
+            operation.outputs.add(name=self._last_states[name], type=type_message(x.dtype, x.shape[1:]))
         for parameter, names in arguments.items():
             for argument in names:
                 operation.inputs[parameter].arguments.add(name=argument)
         return name
+
+    def _loop(self, loop: Loop, name: str) -> str:
+        initial = self._computed(loop.initial)
+        blocks = [self._nested(loop.condition), self._nested(loop.body)]
+        result, *others = loop.initial
+        operation = self._add(self._block, "while_loop", name, result.dtype, result.shape)
+        operation.blocks.extend(blocks)
+        for x in others:
+            operation.outputs.add(name=self._fresh("t"), type=type_message(x.dtype, x.shape))
+        for argument in initial:
+            operation.inputs["loop_vars"].arguments.add(name=argument)
+        return name
+
+    def _nested(self, block: Block) -> Any:
+        message = self._open = type(self._block)()
+        for x in block.arguments:
+            self._names[x] = self._fresh("t")
+            message.inputs.add(name=self._names[x], type=type_message(x.dtype, x.shape))
+        message.outputs.extend(self._computed(block.results))
+        self._open = self._block
+        return message
+
+    def _computed(self, results: Sequence[Var]) -> list[str]:
+        """Their names, once all that they need is written."""
+        for x in expr.reached(results, through=lambda x: x not in self._names and not x.is_constant):
+            self._names[x] = self._operation(x, None, "t")
+        return [self._operand(x, x) for x in results]
 
     def _operand(self, x: Var, reader: Var) -> str:
         if x not in self._names:
@@ -101,7 +143,7 @@ class FunctionWriter:
                 if isinstance(part, ConstantOp)
             }
             self._written[stored] = self._fresh("c")
-            operation = self._add(stored.op, self._written[stored], dtype, shape)
+            operation = self._add(self._block, stored.op, self._written[stored], dtype, shape)
             for parameter, part in stored.parts.items():
                 if stored.op == "const":
                     operation.attributes[parameter].CopyFrom(part)
@@ -111,8 +153,8 @@ class FunctionWriter:
                     operation.inputs[parameter].arguments.add(value=part)
         return self._written[stored]
 
-    def _add(self, op: str, name: str, dtype: str, shape: tuple[int, ...]) -> Any:
-        operation = self._block.operations.add(type=op)
+    def _add(self, block: Any, op: str, name: str, dtype: str, shape: tuple[int, ...]) -> Any:
+        operation = block.operations.add(type=op)
         operation.outputs.add(name=name, type=type_message(dtype, shape))
         label = operation.attributes["name"]
         label.type.CopyFrom(type_message("string", ()))

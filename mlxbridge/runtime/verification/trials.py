@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxbridge.accuracy import on_host
+from mlxbridge.graph.recurrent import step_count
 from mlxbridge.runtime.draft import Draft
 from mlxbridge.runtime.signature import Call
 from mlxbridge.runtime.verification.roles import Role, roles, state_pairs
@@ -177,7 +178,7 @@ class Probes:
         state = state_pairs(self._draft)
         if not state or self._draft.choices or self._is_gentle:
             return []
-        affordable = 0 if self._is_costly else _STEP_BUDGET // (len(self._draft.graph.nodes) + 1)
+        affordable = 0 if self._is_costly else _STEP_BUDGET // (step_count(self._draft.graph) + 1)
         count = min(max(affordable, _STEPS[0]), _STEPS[-1])
         calls = [self._changed(self._base, {"signal": self._shuffled}) for _ in range(count)]
         for place in state.values():
