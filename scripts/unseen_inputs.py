@@ -2,7 +2,8 @@
 
 Half of them hold a trunk that looks trained: gains and biases of its own, a few outlier channels, and a
 residual stream. A result counts only where float32 is well conditioned, so that errors of 1e-6 in the
-weights and between the steps move it by under 1e-4. There it must be right, or the call must be refused.
+weights and between the steps move it by under 1e-4, as does a mask of -4e9 in place of -1e9, beside which
+float32 rounds scores to multiples of 64. There it must be right, or the call must be refused.
 """
 
 import random
@@ -174,7 +175,7 @@ def run_case(seed: int, format: str = "coreml") -> Counter[str]:
     def conditioned(arrays):
         """MLX's result, unless float32 itself cannot be trusted with it."""
         expected = np.asarray(program(*arrays))
-        is_steady = error_of(np.asarray(nudged(*arrays)), expected) <= _WELL_CONDITIONED
+        is_steady = error_of(np.asarray(nudged(arrays[0], 4 * arrays[1])), expected) <= _WELL_CONDITIONED
         return expected if is_steady and np.isfinite(expected).all() else None
 
     (_, example), *others = ((name, [mx.array(x, mx.float32) for x in call]) for name, *call in calls(seed))
