@@ -48,15 +48,18 @@ DTYPES_BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()}
 # What precedes each tensor in a weight file: a sentinel, its type, its size and where it starts.
 _BLOB_HEADER = struct.Struct("<IIQQ")
 _SENTINEL = 0xDEADBEEF
+_LARGE_FILE = 1 << 27
 
 
 def unpack_bits(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
     """The first `count` unsigned fields of `packed`, which fill each byte from its lowest bit."""
     if 8 % bits:
-        fields = np.unpackbits(packed, count=count * bits, bitorder="little").reshape(count, bits)
-        return np.packbits(fields, axis=1, bitorder="little")[:, 0]
-    fields = np.empty((packed.size, 8 // bits), np.uint8)
-    for place in range(8 // bits):
+        # Eight fields fill `bits` bytes, which are read as one word.
+        words = np.zeros((ceil_div(packed.size, bits), 8), np.uint8)
+        words[:, :bits] = np.pad(packed, (0, -packed.size % bits)).reshape(-1, bits)
+        packed = words.view("<u8")[:, 0]
+    fields = np.empty((packed.size, 8 if 8 % bits else 8 // bits), np.uint8)
+    for place in range(fields.shape[1]):
         fields[:, place] = (packed >> place * bits) & (1 << bits) - 1
     return fields.reshape(-1)[:count]
 
@@ -68,6 +71,14 @@ class Stored:
     dtype: DType
     shape: tuple[int, ...]
     data: np.ndarray
+    mapped: tuple[mmap.mmap, int] | None = None  # a large weight file, and where in it the data starts
+
+    def release(self) -> None:
+        """Drop its pages from this process's memory. The system still caches them for the next use."""
+        if self.mapped:
+            file, start = self.mapped
+            before = start % mmap.PAGESIZE
+            file.madvise(mmap.MADV_DONTNEED, start - before, self.data.nbytes + before)
 
     def array(self) -> np.ndarray:
         if self.dtype.bits >= 8:
@@ -88,8 +99,11 @@ class Store:
     def read(self, value: Any, dtype: DType, shape: tuple[int, ...]) -> Stored:
         count = math.prod(shape)
         size = ceil_div(count * dtype.bits, 8)
+        mapped = None
         if value.HasField("blobFileValue"):
-            raw = self._blob(value.blobFileValue.fileName, value.blobFileValue.offset, dtype)
+            file, start, length = self._blob(value.blobFileValue.fileName, value.blobFileValue.offset, dtype)
+            raw = memoryview(file)[start : start + length]
+            mapped = (file, start) if len(file) > _LARGE_FILE and length > mmap.PAGESIZE else None
         else:
             tensor = value.immediateValue.tensor
             field = tensor.WhichOneof("value")
@@ -102,9 +116,10 @@ class Store:
                 return Stored(dtype, shape, np.array(raw[:], dtype.numpy))
         if len(raw) != size:
             raise PackageError(f"a {dtype.name} constant of shape {shape} holds {len(raw)} bytes")
-        return Stored(dtype, shape, np.frombuffer(raw, dtype.numpy if dtype.bits >= 8 else np.uint8))
+        return Stored(dtype, shape, np.frombuffer(raw, dtype.numpy if dtype.bits >= 8 else np.uint8), mapped)
 
-    def _blob(self, name: str, offset: int, dtype: DType) -> memoryview:
+    def _blob(self, name: str, offset: int, dtype: DType) -> tuple[mmap.mmap, int, int]:
+        """The file, where the tensor starts in it, and its bytes."""
         if name not in self._files:
             path = inside(self._folder, name.removeprefix("@model_path/"))
             if not path.stat().st_size:
@@ -119,7 +134,7 @@ class Store:
             raise PackageError(f"its weight file has no {dtype.name} tensor at byte {offset}")
         if start + size > len(mapped):
             raise PackageError("its weight file is truncated")
-        return memoryview(mapped)[start : start + size]
+        return mapped, start, size
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -13,6 +15,7 @@ from mlxbridge.graph.ir import Node, Value
 _READS_BITS = frozenset({"CustomKernel", "Host", "Quantize", "View"})
 # The most elements in the patches of a convolution that is run as a matrix product.
 _PATCH_LIMIT = 1 << 26
+_WIDENED_AT_ONCE = 1 << 21
 
 
 def run_precisely(node: Node, operands: Sequence[mx.array]) -> list[mx.array]:
@@ -24,7 +27,8 @@ def run_precisely(node: Node, operands: Sequence[mx.array]) -> list[mx.array]:
     outputs = tuple(Value(y.shape, _wide_dtype(y.dtype)) for y in node.outputs)
     # A GPU may round the operands of a float32 matrix product.
     with mx.stream(mx.cpu), np.errstate(all="ignore"):
-        wide = [x.astype(_wide_dtype(x.dtype)) for x in operands]
+        # A lookup widens the rows that it finds, and not its table.
+        wide = [x if node.op == "Gather" else x.astype(_wide_dtype(x.dtype)) for x in operands]
         if outputs[0].dtype == mx.float32 and (result := _in_numpy(node, wide)) is not None:
             return [mx.array(np.ascontiguousarray(result).reshape(node.output.shape))]
         results = run_checked(replace(node, outputs=outputs), wide)
@@ -44,10 +48,14 @@ def _in_numpy(node: Node, operands: Sequence[mx.array]) -> np.ndarray | None:
         np.exp(weights, out=weights)
         return np.divide(weights, weights.sum(-1, keepdims=True), out=weights)
     if node.op == "Linear":
-        x, weight, *bias = map(np.asarray, operands)
-        return sum(bias, x.reshape(-1, x.shape[-1]) @ weight.T)
+        stored = node.inputs[1].data
+        y = times_weight(operands[0], [operands[1] if stored is None else stored])
+        return sum(map(np.asarray, operands[2:]), y)
     if node.op == "Matmul":
         return np.matmul(*map(np.ascontiguousarray, operands))
+    if node.op == "QuantizedMatmul" and node.attrs["transpose"] and operands[1].ndim == 2:
+        layout = {name: node.attrs[name] for name in ("group_size", "bits", "mode")}
+        return times_weight(operands[0], operands[1:], **layout)
     if node.op == "QuantizedMatmul" and node.attrs["mode"] == "affine":
         rows, words, scales, biases = operands
         weight = np.asarray(
@@ -55,6 +63,21 @@ def _in_numpy(node: Node, operands: Sequence[mx.array]) -> np.ndarray | None:
         )
         return np.asarray(rows) @ (weight.mT if node.attrs["transpose"] else weight)
     return _convolution(node, *map(np.asarray, operands)) if node.op == "Convolution" else None
+
+
+def times_weight(x: mx.array, tables: Sequence[mx.array], **layout: Any) -> np.ndarray:
+    """The rows of `x` times a weight [N, K], which is widened a block at a time.
+
+    `tables` has the weight alone or, with a `layout`, what `mx.dequantize` makes it from.
+    """
+    rows = np.asarray(x).reshape(-1, x.shape[-1])
+    y = np.empty((len(rows), len(tables[0])), np.float32)
+    step = max(1, _WIDENED_AT_ONCE // max(1, x.shape[-1]))
+    for block in (slice(start, start + step) for start in range(0, y.shape[1], step)):
+        parts: list[Any] = [table[block].astype(_wide_dtype(table.dtype)) for table in tables]
+        weight = partial(mx.dequantize, dtype=mx.float32)(*parts, **layout) if layout else parts[0]
+        np.matmul(rows, np.asarray(weight).T, out=y[:, block])
+    return y
 
 
 def _convolution(node: Node, x: np.ndarray, weight: np.ndarray) -> np.ndarray | None:

@@ -1,6 +1,7 @@
 """Converts an mlx-lm model: as ids to logits, or as prefill and decode functions with a cache."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from mlxbridge.accuracy import error_of, on_host
 from mlxbridge.capture.tracing import NotStatic
+from mlxbridge.coreml.runner import SimulatorWarning
 from mlxbridge.errors import ConversionError
 from mlxbridge.lm.agreement import DIVERGENCE_KEY, top1_agreement
 from mlxbridge.lm.cache import Cache, empty_cache, full_slots, is_state, mlx_lm_cache, step
@@ -130,7 +132,8 @@ def _converted(
 def _record_loss(program: Program, model: LanguageModel) -> None:
     """What counts in a language model is its next token, and the chances that it gives the others."""
     assert program.report is not None and program.report.loss
-    findings = top1_agreement(program, model, sample_ids(model, _MEASURED_TOKENS)).values()
+    with warnings.catch_warnings(action="ignore", category=SimulatorWarning):
+        findings = top1_agreement(program, model, sample_ids(model, _MEASURED_TOKENS)).values()
     worst = max(findings, key=lambda found: found.divergence)
     if not math.isfinite(worst.divergence):
         raise ConversionError("with compressed weights the model's logits are not finite")

@@ -6,16 +6,13 @@ that way, so a fault there could only make verification fail.
 """
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
+from mlxbridge.graph.precise import times_weight
 from mlxbridge.internals.tracers import under_transform
-
-_WIDENED_AT_ONCE = 1 << 21
 
 
 def _is_slow(x: mx.array) -> bool:
@@ -23,24 +20,14 @@ def _is_slow(x: mx.array) -> bool:
     return sys.platform == "linux" and x.dtype == mx.float32 and is_eager_on_cpu
 
 
-def _product(x: mx.array, count: int, rows_of: Callable[[slice], mx.array]) -> mx.array:
-    """`x` times a weight of `count` rows."""
-    rows = np.asarray(x).reshape(-1, x.shape[-1])
-    y = np.empty((len(rows), count), np.float32)
-    step = max(1, _WIDENED_AT_ONCE // x.shape[-1])
-    for block in (slice(start, start + step) for start in range(0, count, step)):
-        np.matmul(rows, np.asarray(rows_of(block)).T, out=y[:, block])
-    return mx.array(y).reshape(*x.shape[:-1], count)
-
-
 def _dense_product(x: mx.array, weight: mx.array) -> mx.array:
-    return _product(x, len(weight), lambda rows: weight[rows].astype(mx.float32))
+    return mx.array(times_weight(x, [weight])).reshape(*x.shape[:-1], -1)
 
 
 def _quantised_product(x: mx.array, layer: Any) -> mx.array:
     tables = [layer[name] for name in ("weight", "scales", "biases") if name in layer]
-    layout = {"group_size": layer.group_size, "bits": layer.bits, "mode": layer.mode, "dtype": mx.float32}
-    return _product(x, len(layer.weight), lambda rows: mx.dequantize(*(t[rows] for t in tables), **layout))
+    y = times_weight(x, tables, group_size=layer.group_size, bits=layer.bits, mode=layer.mode)
+    return mx.array(y).reshape(*x.shape[:-1], -1)
 
 
 class Linear(nn.Linear):

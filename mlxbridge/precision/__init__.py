@@ -8,6 +8,8 @@ The passes take graphs from `graph.patterns.with_layers`, change nothing, and kn
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field, replace
 
+import mlx.core as mx
+
 from mlxbridge.graph import Graph, Value
 from mlxbridge.precision.masks import scores, with_finite_masks
 from mlxbridge.precision.ranges import Range
@@ -34,4 +36,16 @@ def prepared(graph: Graph, precisions: Precisions) -> tuple[Graph, dict[Value, i
     if not precisions.float16:
         return graph, {}
     # A softmax takes its scores at their true size, and their masks are sized for that.
-    return scaled(with_finite_masks(graph), precisions.ranges, unscaled=scores(graph).keys())
+    unscaled = [*scores(graph), *_joined_with_inputs(graph)]
+    return scaled(with_finite_masks(graph), precisions.ranges, unscaled)
+
+
+def _joined_with_inputs(graph: Graph) -> list[Value]:
+    """A float16 cache with its new entries. It fits as it is, and scaling would take a pass over it all."""
+    halves = {x for x in graph.inputs if x.dtype == mx.float16}
+    joined = []
+    for node in graph.nodes:
+        if not halves.isdisjoint(node.inputs):
+            halves.update(node.outputs if node.op in ("AsType", "Slice") else ())
+            joined += [node.output] if node.op == "Concatenate" else []
+    return joined

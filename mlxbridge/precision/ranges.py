@@ -1,6 +1,7 @@
 """How large and how small a graph's values get: as seen in runs, and as the weights allow."""
 
 import math
+import statistics
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -67,11 +68,14 @@ class Range:
 def measured(x: mx.array) -> Range:
     host = on_host(x)
     rows = host.reshape(-1, host.shape[-1] if host.ndim else 1)
-    sample = rows[:: max(1, len(rows) // _SAMPLED_ROWS)].astype(np.float64)
-    sizes = np.sqrt(np.mean(sample * sample, axis=1))
-    sizes = sizes[(sizes > 0) & np.isfinite(sizes)]
-    typical = float(np.median(sizes)) if sizes.size else math.inf
-    largest = peak(x)
+    sample = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
+    # This runs for every value of every probe, and on so few numbers NumPy's own median is slow.
+    energies = [
+        e for e in np.einsum("ij,ij->i", sample, sample, dtype=np.float64).tolist() if 0 < e < math.inf
+    ]
+    typical = math.sqrt(statistics.median(energies) / rows.shape[1]) if energies else math.inf
+    largest = max(float(host.max()), -float(host.min()))
+    largest = largest if math.isfinite(largest) else peak(x)
     return Range(largest, _HEADROOM * largest, typical, typical)
 
 

@@ -93,9 +93,14 @@ class Function:
     def check_bounds(self, inputs: Sequence[mx.array]) -> None:
         for i, bounds in enumerate(self.bounds):
             if bounds and not bounds[0] <= (host := np.asarray(inputs[i])).min() <= host.max() <= bounds[1]:
+                spec = self.inputs[i]
+                why = (
+                    ", as a package's integers have 32 bits. For larger ones, convert with an example that "
+                    "has some"
+                )
                 raise OutOfBounds(
-                    f"{self.inputs[i].name} must hold values from {bounds[0]} to {bounds[1]}, as a package's "
-                    "integers have 32 bits. For larger ones, convert with an example that has some"
+                    f"{spec.name} must hold values from {bounds[0]} to {bounds[1]}"
+                    + ("" if spec.dtype == mx.int32 else why)
                 )
 
     def breach(self, inputs: Sequence[mx.array]) -> str | None:

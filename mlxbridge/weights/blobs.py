@@ -8,13 +8,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import host_view
+from mlxbridge.arrays import ceil_div, host_view
 
 NUMPY_TYPES = {"bool": np.bool_, "fp16": np.float16, "fp32": np.float32, "int32": np.int32}
 
 # Elements converted at a time, so that temporaries stay in the cache.
 _CHUNK = 1 << 16
-_PACKED_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -36,10 +35,13 @@ class Blob:
         """From a byte for each code."""
         if bits == 8:
             return cls.of(codes, "uint8")
-        pieces = np.split(codes.reshape(-1, 1), range(_PACKED_AT_ONCE, codes.size, _PACKED_AT_ONCE))
-        fields = (np.unpackbits(piece, axis=1, count=bits, bitorder="little") for piece in pieces)
-        packed = [np.packbits(x, bitorder="little") for x in fields]
-        return cls(f"uint{bits}", codes.shape, np.concatenate(packed))
+        # Eight codes fill `bits` bytes, which are made as one word.
+        octets = np.pad(codes.reshape(-1), (0, -codes.size % 8)).reshape(-1, 8)
+        words = np.zeros(len(octets), "<u8")
+        for place in range(8):
+            words |= octets[:, place].astype("<u8") << place * bits
+        packed = words.view(np.uint8).reshape(-1, 8)[:, :bits].flatten()
+        return cls(f"uint{bits}", codes.shape, packed[: ceil_div(codes.size * bits, 8)])
 
     @cached_property
     def digest(self) -> bytes:

@@ -134,7 +134,7 @@ def test_a_hybrid_plan_needs_a_bundle(run):
         ("convert net.py:faulty", "first line second line"),
         ("convert net.py:build --seq-len 8", "for language models"),
         ("convert net.py:build --compress zip", "int8"),
-        ("convert net.py:build -o net.py", "saved as .mlpackage"),
+        ("convert net.py:build -o net.py", ".mlpackage or .mlxbridge"),
         ("convert net.py:build --tolerance 0", "disagrees"),
         ("convert ./gone", "does not exist"),
         ("convert . -o m.mlpackage", "no config.json"),

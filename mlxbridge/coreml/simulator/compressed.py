@@ -8,6 +8,8 @@ import numpy as np
 from mlxbridge.coreml.simulator.table import Array, along, op
 from mlxbridge.coreml.stored import unpack_bits
 
+_PIECE = 1 << 16
+
 
 @op()
 def dequantize(input: Array, scale: Array, zero_point: Any = 0, axis: Any = 0) -> Array:
@@ -58,11 +60,21 @@ def constexpr_lut_to_dense(
     if shape is not None:  # before iOS 18: one table, and indices packed into bytes
         return lut[unpack_bits(indices, lut.size.bit_length() - 1, int(shape.prod()))].reshape(shape)
     *counts, entries, width = lut.shape
+    if lut.size == entries:
+        return _looked_up(lut.reshape(-1), indices)
     blocks, per_block = _in_blocks(indices, tuple(counts))
     first_entries = entries * np.arange(math.prod(counts), dtype=np.int32).reshape(per_block)
     vectors = lut.reshape(-1, width).take((blocks + first_entries).reshape(indices.shape), 0)
     axis = int(vector_axis) % indices.ndim
     return np.moveaxis(vectors, -1, axis + 1).reshape(*indices.shape[:axis], -1, *indices.shape[axis + 1 :])
+
+
+def _looked_up(table: Array, indices: Array) -> Array:
+    """A piece at a time, since NumPy first widens the indices to 64 bits."""
+    flat, values = indices.reshape(-1), np.empty(indices.size, table.dtype)
+    for start in range(0, flat.size, _PIECE):
+        table.take(flat[start : start + _PIECE], out=values[start : start + _PIECE], mode="clip")
+    return values.reshape(indices.shape)
 
 
 @op(exact=True)

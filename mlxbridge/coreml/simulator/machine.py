@@ -109,6 +109,9 @@ class Simulator:
                 arrays = [self._fetch(operand, values, parameter in entry.narrow) for operand in operands]
                 arguments[parameter] = arrays if parameter in _TUPLES else arrays[0]
             results = entry.run(**arguments)
+            for operand in op.operands():
+                if operand.stored:
+                    operand.stored.release()
             pairs = zip(results if isinstance(results, tuple) else (results,), op.outputs, strict=True)
             return [_as_declared(np.asarray(result), value, entry.exact) for result, value in pairs]
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

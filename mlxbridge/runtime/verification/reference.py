@@ -7,7 +7,7 @@ from functools import cached_property
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.accuracy import error_of, nudged, on_host, scales_of
+from mlxbridge.accuracy import RESOLUTION, error_of, nudged, on_host, scales_of
 from mlxbridge.arrays import HALVES
 from mlxbridge.graph import Graph, Node, Value, interpret
 from mlxbridge.graph.interpreter import run_node
@@ -141,7 +141,10 @@ class Expectation:
     @cached_property
     def is_faithful(self) -> bool:
         """Whether the graph is the function that MLX ran, which may have taken another branch."""
-        if self.source != "MLX" or _gap(self.precise, self.values) <= _SAME:
+        if self.source != "MLX":
+            return True
+        sides = zip(self.precise, self.values, self._graph.outputs, strict=True)
+        if all(error_of(y, wanted) <= max(_SAME, RESOLUTION.get(own.dtype, 0)) for y, wanted, own in sides):
             return True
         gap = _gap(
             self._trial.results(lambda inputs: interpret(self._graph, inputs, _run_as_mlx)), self.values

@@ -56,6 +56,7 @@ def sensitivities(
             layer = by_result[result]
             squares = np.nan_to_num(np.square(np.asarray(gradient)), nan=0, posinf=0)
             _add(found[layer], layer, summaries[layer.input], squares)
+        saved.clear()  # before the next call makes as many
     for sensitivity in found.values():
         sensitivity.rows += _SMOOTHING * sensitivity.rows.mean() or 1
         mean = np.mean([weights.mean() for weights in sensitivity.calls or [np.zeros(1)]])
