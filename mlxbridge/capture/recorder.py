@@ -37,6 +37,9 @@ class Recorder:
     arrays: list[mx.array] = field(default_factory=list)
     # The places that drew from MLX's global random state.
     draws: list[str] = field(default_factory=list)
+    # A recurrent layer's loop is slow to trace, but a transform fails without it.
+    may_skip_loops: bool = False
+    skipped_loop: bool = False
     _scopes: list[Scope] = field(default_factory=lambda: [Scope()])
     _closed: Scope = field(default_factory=Scope)
     # For each kept array, the scope that was open when it was kept.

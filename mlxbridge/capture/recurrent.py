@@ -1,17 +1,21 @@
 """Stand-ins for MLX's recurrent layers, whose Python loops would leave some twenty ops for every step.
 
-Each runs the real layer, so that MLX's transforms and its errors are as ever, and declares the result to be
-one node. A single step, or a layer whose arrays are not laid out as MLX makes them, is left as it is.
+Each declares its result to be one node. Two steps of the real layer give MLX's errors, dtype and batch; its
+whole loop is run only if a transform turns out to need it. A single step, or a layer whose arrays are not
+laid out as MLX makes them, is left as it is.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxbridge.arrays import FLOATS
+from mlxbridge.arrays import FLOATS, as_list
+from mlxbridge.capture.opaque import opaque
 from mlxbridge.capture.recorder import Recorder
 from mlxbridge.graph.recurrent import lstm_gates
+from mlxbridge.internals.tracers import has_values
 from mlxbridge.internals.wrappers import Callee
 from mlxbridge.scans import Along, scan
 
@@ -20,30 +24,29 @@ _LONG = 64
 
 
 def rnn(recorder: Recorder, real: Callee, layer: nn.RNN, x: mx.array, hidden: Any = None) -> mx.array:
-    y = real(layer, x, hidden)
     is_tanh = layer.nonlinearity in (nn.tanh, mx.tanh) or type(layer.nonlinearity) is nn.Tanh
     is_relu = layer.nonlinearity is nn.relu or type(layer.nonlinearity) is nn.ReLU
-    weights = _weights(real, x, y, 1, layer.Wxh, layer.Whh, layer.bias)
-    if weights is None or not (is_tanh or is_relu):
-        return y
+    y = _result_like(real, layer, x, hidden) if is_tanh or is_relu else None
+    if y is None or not (weights := _weights(x, y, 1, layer.Wxh, layer.Whh, layer.bias)):
+        return real(layer, x, hidden)
     with recorder.resumed() as results:
         operands = _sequences(x, y), _initial(hidden, y), *weights
-        results.append(_declared(recorder, "RNN", operands, y, kind="tanh" if is_tanh else "relu"))
+        kind = "tanh" if is_tanh else "relu"
+        results += _declared(recorder, "RNN", operands, [y], lambda: [real(layer, x, hidden)], kind=kind)
     return results[0]
 
 
 def gru(recorder: Recorder, real: Callee, layer: nn.GRU, x: mx.array, hidden: Any = None) -> mx.array:
-    y = real(layer, x, hidden)
-    weights = _weights(real, x, y, 3, layer.Wx, layer.Wh, layer.b)
-    size = y.shape[-1]
-    new_bias = mx.zeros(size, y.dtype) if layer.bhn is None else layer.bhn
-    if weights is None or new_bias.shape != (size,):
-        return y
+    size = layer.hidden_size
+    y = _result_like(real, layer, x, hidden) if layer.bhn is None or layer.bhn.shape == (size,) else None
+    if y is None or not (weights := _weights(x, y, 3, layer.Wx, layer.Wh, layer.b)):
+        return real(layer, x, hidden)
     w_x, w_h, bias = weights
     with recorder.resumed() as results:
         driven = _sequences(mx.addmm(bias, x, w_x.T), y)
-        operands = driven, _initial(hidden, y), w_h, mx.pad(new_bias, (2 * size, 0))
-        results.append(_declared(recorder, "GRU", operands, y))
+        inner_bias = mx.zeros(3 * size, y.dtype) if layer.bhn is None else mx.pad(layer.bhn, (2 * size, 0))
+        operands = driven, _initial(hidden, y), w_h, inner_bias
+        results += _declared(recorder, "GRU", operands, [y], lambda: [real(layer, x, hidden)])
     return results[0]
 
 
@@ -51,21 +54,22 @@ def lstm(
     recorder: Recorder, real: Callee, layer: nn.LSTM, x: mx.array, hidden: Any = None, cell: Any = None
 ) -> tuple[mx.array, mx.array]:
     """The node has only the last cell, which is all that most callers read and all that Core ML gives."""
-    y, cells = real(layer, x, hidden, cell)
-    weights = _weights(real, x, y, 4, layer.Wx, layer.Wh, layer.bias)
-    if weights is None:
-        return y, cells
-    size = y.shape[-1]
+    y = _result_like(real, layer, x, hidden, cell)
+    if y is None or not (weights := _weights(x, y, 4, layer.Wx, layer.Wh, layer.bias)):
+        return real(layer, x, hidden, cell)
+
+    def loop() -> list[mx.array]:
+        history, cells = real(layer, x, hidden, cell)
+        return [history, cells[..., -1:, :]]
+
     with recorder.resumed() as results:
         operands = _sequences(x, y), _initial(hidden, y), _initial(cell, y), *weights
-        # A split is the simplest primitive that makes both results.
-        joined = _sequences(mx.concatenate([y, cells[..., -1:, :]], axis=-2), y)
-        history, last = mx.split(joined, [y.shape[-2]], axis=1)
-        recorder.region("LSTM", operands, (history, last))
-        results += history.reshape(y.shape), last.reshape(*y.shape[:-2], 1, size)
+        results += _declared(recorder, "LSTM", operands, [y, y[..., -1:, :]], loop)
+    history, last = results
     with recorder.resumed(float32=True) as earlier:
-        earlier.append(_earlier_cells(history, *operands).reshape(*y.shape[:-2], -1, size))
-    return results[0], mx.concatenate([earlier[0], results[1]], axis=-2)
+        cells = _earlier_cells(_sequences(history, y), *operands)
+        earlier.append(cells.reshape(*y.shape[:-2], -1, y.shape[-1]))
+    return history, mx.concatenate([*earlier, last], axis=-2)
 
 
 def _earlier_cells(
@@ -89,18 +93,25 @@ def _earlier_cells(
     return (kept * cell[:, None] + added).astype(history.dtype)
 
 
+def _result_like(real: Callee, layer: nn.Module, x: Any, *states: Any) -> mx.array | None:
+    """Zeros like the hidden states, if this is MLX's own layer on a sequence."""
+    is_mlx_own = getattr(real, "__globals__", None) is vars(nn.layers.recurrent)
+    if not is_mlx_own or not isinstance(x, mx.array) or x.ndim < 2 or x.shape[-2] < 2 or not x.size:
+        return None
+    start = as_list(real(layer, x[..., :2, :], *states))[0]
+    return mx.zeros((*start.shape[:-2], x.shape[-2], start.shape[-1]), start.dtype) if start.size else None
+
+
 def _weights(
-    real: Any, x: mx.array, y: mx.array, gates: int, w_x: mx.array, w_h: mx.array, bias: mx.array | None
-) -> tuple[mx.array, mx.array, mx.array] | None:
-    """With zeros for a missing bias, if one node can stand for the call that gave `y`."""
+    x: mx.array, y: mx.array, gates: int, w_x: mx.array, w_h: mx.array, bias: mx.array | None
+) -> list[mx.array]:
+    """With zeros for a missing bias; or none, unless one node can stand for the layer."""
     size = y.shape[-1]
     rows = gates * size
     bias = mx.zeros(rows, w_x.dtype) if bias is None else bias
-    is_mlx_own = getattr(real, "__globals__", None) is vars(nn.layers.recurrent)
     is_laid_out = (w_x.shape, w_h.shape, bias.shape) == ((rows, x.shape[-1]), (rows, size), (rows,))
     has_one_dtype = y.dtype in FLOATS and mx.result_type(x, w_x, bias) == y.dtype
-    is_sequence = y.shape[-2] > 1 and x.size > 0 and y.size > 0
-    return (w_x, w_h, bias) if is_mlx_own and is_laid_out and has_one_dtype and is_sequence else None
+    return [w_x, w_h, bias] if is_laid_out and has_one_dtype else []
 
 
 def _sequences(x: mx.array, y: mx.array) -> mx.array:
@@ -114,8 +125,22 @@ def _initial(state: mx.array | None, y: mx.array) -> mx.array:
     return mx.broadcast_to(state.astype(y.dtype), (*y.shape[:-2], y.shape[-1])).reshape(-1, y.shape[-1])
 
 
-def _declared(recorder: Recorder, op: str, operands: Any, y: mx.array, **attrs: Any) -> mx.array:
-    # A node of its own, made after the operands, for the region to replace.
-    history = _sequences(y, y) * 1
-    recorder.region(op, operands, history, **attrs)
-    return history.reshape(y.shape)
+def _declared(
+    recorder: Recorder,
+    op: str,
+    operands: Sequence[mx.array],
+    like: list[mx.array],
+    loop: Callable[[], list[mx.array]],
+    **attrs: Any,
+) -> list[mx.array]:
+    """What `loop` gives, as the results of one new primitive, which the region then replaces."""
+    y = like[0]
+    # The function may evaluate, or keep, a result that does not depend on its inputs.
+    if recorder.may_skip_loops and not has_values(*operands):
+        recorder.skipped_loop = True
+        outputs = opaque(list(operands), [_sequences(x, y) for x in like])
+    else:
+        joined = mx.concatenate([_sequences(x, y) for x in loop()], axis=1)
+        outputs = list(mx.split(joined, [y.shape[-2]], axis=1)) if len(like) > 1 else [joined * 1]
+    recorder.region(op, operands, outputs, **attrs)
+    return [x.reshape(other.shape) for x, other in zip(outputs, like, strict=True)]

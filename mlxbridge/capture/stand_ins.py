@@ -14,12 +14,11 @@ from mlxbridge.arrays import HALVES, alias, as_list
 from mlxbridge.capture import recurrent
 from mlxbridge.capture.custom import CustomFunctions
 from mlxbridge.capture.draws import SAMPLERS, caller, uses_global_state
+from mlxbridge.capture.opaque import opaque
 from mlxbridge.capture.recorder import Recorder
 from mlxbridge.graph.primitives import HOST_FUNCTIONS
 from mlxbridge.internals.wrappers import TRANSFORMED, Callee, held_by, is_transparent
 from mlxbridge.scans import Along, scan
-
-OPAQUE = "mlxbridge_opaque"
 
 
 @dataclass
@@ -73,7 +72,7 @@ def _dequantize(
     y = _on_cpu(trace, real, w, scales, biases, group_size, bits, mode, **options)
     if options.get("global_scale") is None:
         # The other modes decompose into 8-bit floats, which MLX does not export.
-        y = y if mode == "affine" else _opaque([w, scales], [y])[0]
+        y = y if mode == "affine" else opaque([w, scales], [y])[0]
         width = y.shape[-1]
         layout = {"group_size": width // scales.shape[-1], "bits": 32 * w.shape[-1] // width, "mode": mode}
         trace.recorder.region("Dequantize", [w, scales, biases], y, **layout)
@@ -87,7 +86,7 @@ def _host(name: str, trace: Trace, real: Callee, /, *args: Any, **kwargs: Any) -
     kwargs.pop("stream", None)
     given = dict[int | str, Any]([*enumerate(args), *kwargs.items()])
     arrays = {key: x for key, x in given.items() if isinstance(x, mx.array)}
-    outputs = _opaque(list(arrays.values()), as_list(results))
+    outputs = opaque(list(arrays.values()), as_list(results))
     # A dtype argument only ever sets the result's dtype, which the interpreter restores.
     settings = tuple((key, x) for key, x in given.items() if not isinstance(x, mx.array | mx.Dtype))
     trace.recorder.region("Host", arrays, outputs, name=name, operands=tuple(arrays), settings=settings)
@@ -99,19 +98,6 @@ def _exports(name: str, /, *args: Any, **kwargs: Any) -> bool:
     if name == "quantize":
         return bool(kwargs.get("mode", args[3] if len(args) > 3 else "affine") == "affine")
     return name.endswith("det") and bool(args) and args[0].shape[-1] <= 3
-
-
-def _opaque(inputs: list[mx.array], like: list[mx.array]) -> list[mx.array]:
-    """Results of a kernel that never runs. Unlike arithmetic in its place, it refuses every transform."""
-    names = [f"a{i}" for i in range(len(inputs))], [f"b{i}" for i in range(len(like))]
-    kernel: Any = mx.fast.metal_kernel(OPAQUE, *names, source="")
-    return kernel(
-        inputs=inputs,
-        output_shapes=[y.shape for y in like],
-        output_dtypes=[y.dtype for y in like],
-        grid=(1, 1, 1),
-        threadgroup=(1, 1, 1),
-    )
 
 
 def _invert(trace: Trace, real: Callee, /, x: Any, **kwargs: Any) -> mx.array:

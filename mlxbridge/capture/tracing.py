@@ -13,8 +13,8 @@ from mlxbridge.capture.custom import CustomFunctions, Mode, NeedsMode
 from mlxbridge.capture.draws import innermost_place
 from mlxbridge.capture.intercept import intercepting, reaching_everywhere
 from mlxbridge.capture.modules import ModuleWatcher, differs
+from mlxbridge.capture.opaque import OPAQUE
 from mlxbridge.capture.recorder import Recorder
-from mlxbridge.capture.stand_ins import OPAQUE
 from mlxbridge.errors import ConversionError
 from mlxbridge.graph.ir import Graph, Node, Value
 from mlxbridge.internals.export import NotExportable, describe, same_arrays, with_placeholders
@@ -116,8 +116,8 @@ def _capture_with_rules(fn: FlatFunction, inputs: Sequence[mx.array], mode: Mode
         return _capture(fn, inputs, "body")
 
 
-def _capture(fn: FlatFunction, inputs: Sequence[mx.array], mode: Mode) -> Graph:
-    recorder = Recorder()
+def _capture(fn: FlatFunction, inputs: Sequence[mx.array], mode: Mode, may_skip_loops: bool = True) -> Graph:
+    recorder = Recorder(may_skip_loops=may_skip_loops)
     custom = CustomFunctions(recorder, mode)
 
     def run(placeholders: list[mx.array]) -> tuple[slice, slice]:
@@ -126,6 +126,8 @@ def _capture(fn: FlatFunction, inputs: Sequence[mx.array], mode: Mode) -> Graph:
     try:
         given, results = with_placeholders(run, inputs)
     except (ValueError, RuntimeError) as error:
+        if recorder.skipped_loop:
+            return _capture(fn, inputs, mode, may_skip_loops=False)
         _explain(error)
         raise
     if custom.differentiated:

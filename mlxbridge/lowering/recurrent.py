@@ -15,8 +15,6 @@ from mlxbridge.lowering.table import lowers
 _WHOLE_SEQUENCE = {"direction": "forward", "output_sequence": True}
 # MLX's gates are input, forget, cell and output; MIL's are input, forget, output and cell.
 _MIL_GATES = (0, 1, 3, 2)
-# Each step of a loop may copy all its results so far, so a longer sequence gets several loops.
-_LONGEST_LOOP = 1024
 
 
 @lowers("RNN")
@@ -37,13 +35,9 @@ def lstm(node: Node, x: Var, hidden: Var, cell: Var, *weights: Var) -> list[Var]
 
 @lowers("GRU")
 def gru(node: Node, driven: Var, hidden: Var, w_h: Var, bias: Var) -> Var:
-    driven, parts = _swapped(driven), []
-    for start in range(0, driven.shape[0], _LONGEST_LOOP):
-        count = min(_LONGEST_LOOP, driven.shape[0] - start)
-        inputs = {"initial_h": hidden, "weight_hh": w_h, "bias": bias}
-        parts.append(_layer("gru", expr.take_range(driven, 0, start, count), inputs, {}))
-        hidden = expr.reshape(expr.take_range(parts[-1], 0, count - 1, 1), hidden.shape)
-    return _swapped(expr.concat(parts, 0))
+    return _swapped(
+        _layer("gru", _swapped(driven), {"initial_h": hidden, "weight_hh": w_h, "bias": bias}, {})
+    )
 
 
 def _layer(op: str, x: Var, inputs: dict[str, Var], params: dict[str, object]) -> Var:

@@ -116,6 +116,40 @@ def test_under_transforms(converted, normal, kind, name):
 
 
 @each_layer
+def test_a_result_on_constants_may_be_evaluated_and_kept(converted, normal, kind):
+    layer, prompt, kept = layer_of(kind), normal(1, 5, 3), []
+
+    def continued(x):
+        kept[:] = kept or [hidden_of(layer(prompt))[:, -1]]
+        mx.eval(kept)
+        return layer(x, kept[0])
+
+    expected = layer(prompt, hidden_of(layer(prompt))[:, -1])
+    converted(continued, prompt).check(expected)
+
+
+@each_layer
+@pytest.mark.parametrize(
+    "axes", [{1: (1, 40)}, {0: (1, 3)}, {0: (1, 3), 1: (2, 9)}], ids=["length", "batch", "both"]
+)
+def test_sizes_that_vary(validate, normal, kind, axes):
+    layer = layer_of(kind)
+
+    def with_last_state(x):
+        result = layer(x)
+        return hidden_of(result), (result[1] if kind is nn.LSTM else result)[:, -1]
+
+    program = mlxbridge.convert(
+        with_last_state, mlxbridge.Flexible(normal(2, 6, 3), axes), precision="float32"
+    )
+    validate(program.plan.segments[0].package)
+    for end in (0, 1):
+        x = normal(*(axes[axis][end] if axis in axes else n for axis, n in enumerate((2, 6, 3))))
+        for y, expected in zip(program(x), with_last_state(x), strict=True):
+            assert_close(y, expected, 2e-3)
+
+
+@each_layer
 def test_weights_that_are_inputs(converted, normal, kind):
     def run(x, weights):
         layer.update(weights)

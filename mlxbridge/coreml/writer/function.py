@@ -5,7 +5,7 @@ from typing import Any
 
 from mlxbridge.coreml.origins import name_of
 from mlxbridge.coreml.rules import legal_name
-from mlxbridge.coreml.writer.loops import Block, Loop, gru_loop
+from mlxbridge.coreml.writer.loops import Block, Loop, gru_loop, in_pieces
 from mlxbridge.coreml.writer.tensors import inline_message, type_message
 from mlxbridge.coreml.writer.weights import ConstantOp, WeightStore
 from mlxbridge.lowering import Lowered, expr
@@ -65,6 +65,9 @@ class FunctionWriter:
         return name
 
     def _operation(self, x: Var, name: str | None, stem: str) -> str:
+        if x.op == "gru" and (joined := in_pieces(x)):
+            self._computed(list(joined.operands()))
+            x = joined
         if x.op == "gru":
             return self._loop(gru_loop(x), name or self._fresh(stem))
         if x.op == "last_cell":
