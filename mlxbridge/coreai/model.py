@@ -6,7 +6,7 @@ from pathlib import Path
 from mlxbridge.coreai.asset import Asset
 from mlxbridge.coreai.runner import RunningFunction, is_native
 from mlxbridge.coreai.watched import WatchedCopy, limited
-from mlxbridge.coreai.workload import multiplications
+from mlxbridge.coreai.workload import longest, multiplications
 from mlxbridge.formats import Arrays, Opening, Watch, Workload
 from mlxbridge.lowering import expr
 
@@ -55,8 +55,9 @@ class CoreAIModel:
     @cached_property
     def _is_too_slow(self) -> bool:
         assert self._opening.source is not None
-        ops = expr.reached(self._opening.source.lowered.outputs)
-        work = sum(multiplications(x) for x in ops if x.op == "matmul" and x.dtype == "fp16")
+        lowered = self._opening.source.lowered
+        products = [x for x in expr.reached(lowered.outputs) if x.op == "matmul" and x.dtype == "fp16"]
+        work = sum(multiplications(x, longest(lowered)) for x in products)
         return work > _MOST_IN_FLOAT16 and not is_native()
 
     @cached_property

@@ -10,6 +10,7 @@ import numpy as np
 from mlxbridge.coreai.asset import Asset
 from mlxbridge.coreai.ops import DTYPES, OPS, Value, ai
 from mlxbridge.coreai.runner import RunningFunction
+from mlxbridge.coreai.workload import elements, longest
 from mlxbridge.coreai.writer import write_asset
 from mlxbridge.formats import Arrays, ComputeUnits, Entry, Source, Watch, overflow_limit, overflow_reason
 from mlxbridge.lowering import Lowered, expr
@@ -44,7 +45,8 @@ class WatchedCopy:
     ) -> None:
         lowered = source.lowered
         shown = [x for x in expr.reached(lowered.outputs) if x in lowered.origins and not x.is_constant]
-        if sum(x.size for x in shown) > _MOST_SHOWN:
+        varying = longest(lowered)
+        if sum(elements(x.shape, varying) for x in shown) > _MOST_SHOWN:
             shown = [x for x in shown if x.op == "identity"]
         self._origins = [lowered.origins[x] for x in shown]
         self._limits = limited(lowered)

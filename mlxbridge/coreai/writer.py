@@ -4,13 +4,15 @@ import inspect
 import keyword
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import GenericAlias
 from typing import Annotated, Any
 
 from mlxbridge.coreai.constants import Constants
 from mlxbridge.coreai.library import require_text
-from mlxbridge.coreai.ops import DTYPES, OPS, Value, ai
+from mlxbridge.coreai.ops import OPS, Value, ai, type_of
+from mlxbridge.coreai.workload import elements
 from mlxbridge.errors import ConversionError
 from mlxbridge.formats import Compression, Entry, WeightReport
 from mlxbridge.lowering import expr
@@ -35,10 +37,6 @@ def write_asset(
     return constants.report()
 
 
-def _type(x: Var, name: str | None = None) -> Any:
-    return ai.TensorType(x.shape, DTYPES[x.dtype], name)
-
-
 def _annotated(entry: Entry, write: Callable[..., list[Value]]) -> Any:
     """A function as `graph` wants it, with the features' names and types in its signature."""
     names = _distinct_identifiers([*entry.input_names, *entry.output_names])
@@ -50,8 +48,10 @@ def _annotated(entry: Entry, write: Callable[..., list[Value]]) -> Any:
         [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in inputs]
     )
     annotated: Any = Annotated
-    results = tuple(annotated[ai.Value, _type(y, name)] for name, y in outputs.items())
-    function.__annotations__ = {name: annotated[ai.Value, _type(x)] for name, x in inputs.items()}
+    results = tuple(annotated[ai.Value, type_of(y.shape, y.dtype, name)] for name, y in outputs.items())
+    function.__annotations__ = {
+        name: annotated[ai.Value, type_of(x.shape, x.dtype)] for name, x in inputs.items()
+    }
     function.__annotations__["return"] = GenericAlias(tuple, results)
     return function
 
@@ -85,7 +85,7 @@ class _Body:
     def _result(self, x: Var) -> Value:
         if x.op not in self._ops:
             raise ConversionError(f"Core AI has no op for the tensor op {x.op!r}")
-        if x.size > expr.INT32[1]:
+        if elements(x.shape) > expr.INT32[1]:
             # The runtime crashes where it cannot allocate one.
             raise ConversionError(f"a tensor of shape {x.shape} has over 2³¹ elements, too many for Core AI")
         arguments = dict(x.params)
@@ -104,7 +104,11 @@ class _Body:
             arguments[name] = (
                 [*map(self._operand, given)] if isinstance(given, tuple) else self._operand(given)
             )
-        return self._ops[x.op](x, **arguments)
+        # Where sizes vary, bounds are only those of one size.
+        y = self._ops[x.op](replace(x, bounds=expr.INT32) if self._lowered.ranges else x, **arguments)
+        # After a setting that is a tensor, Core AI has to be told which sizes are still fixed.
+        declared = type_of(x.shape, x.dtype)
+        return y if y.type == declared else ai.cast(y, declared)
 
     def _operand(self, x: Var) -> Value:
         if x not in self._values:

@@ -1,5 +1,7 @@
 """Elementwise ops."""
 
+from collections.abc import Iterator
+
 from mlxbridge.coreai.ops.table import (
     DTYPES,
     OPS,
@@ -44,6 +46,7 @@ _UNARY = {
     "round": ai.round_,
 }
 _BINARY = {
+    "add": add,
     "equal": equal,
     "greater": greater,
     "greater_equal": _at_least,
@@ -54,11 +57,13 @@ _BINARY = {
     "logical_xor": ai.broadcasting_xor,
     "maximum": ai.broadcasting_maximum,
     "minimum": ai.broadcasting_minimum,
+    "mul": mul,
     "not_equal": ai.broadcasting_not_equal,
     "pow": ai.broadcasting_pow,
+    "real_div": divide,
+    "sub": sub,
 }
 OPS.update(dict.fromkeys(_UNARY, lambda result, x, epsilon=0: _UNARY[result.op](x)))
-OPS.update(dict.fromkeys(_BINARY, lambda result, x, y: _BINARY[result.op](x, y)))
 OPS.update(
     ceil=_ceil,
     exp2=lambda result, x: ai.broadcasting_pow(number(2, result), x),
@@ -67,35 +72,38 @@ OPS.update(
 )
 
 
-_ARITHMETIC = {"add": add, "sub": sub, "mul": mul, "real_div": divide}
+_ARITHMETIC = ("add", "sub", "mul", "real_div")
 _SUMS = ("add", "sub")
 _VIEWS = ("cast", "identity", "reshape", "tile", "transpose")
 
 
-@writes(*_ARITHMETIC)
-def _arithmetic(result: Var, x: Value, y: Value) -> Value:
-    """The compiler joins the constants of two steps in a row, unless another op stands between.
-
-    It would make x of (x + 1) - 1, on which `log1p` depends, and zero of two small factors in float16.
-    """
-    if result.is_float and _has_constant(result):
-        x, y = (
-            fenced(value) if _joins(operand, result) else value
-            for operand, value in zip(result.operands(), (x, y), strict=True)
-        )
-    return _ARITHMETIC[result.op](x, y)
+@writes(*_BINARY)
+def _binary(result: Var, x: Value, y: Value) -> Value:
+    return _BINARY[result.op](*_operands(result, x, y))
 
 
-def _has_constant(step: Var) -> bool:
-    return any(x.unrepeated.is_constant for x in step.operands())
+def _operands(result: Var, *values: Value) -> Iterator[Value]:
+    """Those of a broadcasting op, out of reach of two of the compiler's rewrites."""
+    for operand, value in zip(result.operands(), values, strict=True):
+        # It joins the constants of two steps in a row. That would make x of (x + 1) - 1, on which `log1p`
+        # depends, and zero of two small factors in float16.
+        if result.is_float and _joins(operand, result):
+            value = fenced(value)
+        # Where two sizes vary, it moves an operand's reshape to the result, and keeps the operand's shape.
+        # A reshape passes through any elementwise op, but not through this reversal of one element.
+        if result.shape.count(None) > 1 and operand.shape != result.shape and 1 in operand.shape:
+            value = value if operand.is_constant else ai.reverse(value, [operand.shape.index(1)])
+        yield value
 
 
 def _joins(earlier: Var, later: Var) -> bool:
     while earlier.op in _VIEWS:
         earlier = earlier.x
-    return (
-        earlier.op in _ARITHMETIC and (earlier.op in _SUMS) == (later.op in _SUMS) and _has_constant(earlier)
+    are_steps = all(
+        step.op in _ARITHMETIC and any(x.unrepeated.is_constant for x in step.operands())
+        for step in (earlier, later)
     )
+    return are_steps and (earlier.op in _SUMS) == (later.op in _SUMS)
 
 
 @writes("cast")
@@ -110,7 +118,8 @@ def _cast(result: Var, x: Value, dtype: str) -> Value:
 def _floor_div(result: Var, x: Value, y: Value) -> Value:
     """The runtime crashes on a divisor of 0, and on -2³¹ over -1. For both, the product is MLX's result."""
     _, divisor = result.operands()
-    if divisor.bounds[0] > 0 or divisor.bounds[1] < -1:
+    x, y = _operands(result, x, y)
+    if divisor.is_constant and (divisor.bounds[0] > 0 or divisor.bounds[1] < -1):
         return ai.broadcasting_floor_divide(x, y)
     is_fatal = ai.broadcasting_or(equal(y, 0), equal(y, -1))
     return where(is_fatal, mul(x, y), ai.broadcasting_floor_divide(x, where(is_fatal, 1, y)))

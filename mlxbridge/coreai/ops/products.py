@@ -5,16 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlxbridge.coreai.ops.table import (
-    DTYPES,
     Value,
     add,
     ai,
     fenced,
     moved,
     number,
+    type_of,
     unsigned,
     writes,
 )
+from mlxbridge.errors import ConversionError
 from mlxbridge.lowering.expr import Var
 
 # The ops whose results the compiler never takes for a reshape or a broadcast.
@@ -56,12 +57,20 @@ def _padded(result: Var, x: Value, pad: Sequence[int], fill: float = 0) -> Value
     return ai.pad(x, unsigned([0, 0, 0, 0, *pad]), number(fill, result)) if any(pad) else x
 
 
-def _windowed(ops: Sequence[Callable[..., Value]], tensors: Sequence[Value], *sizes: Sequence[int]) -> Value:
+def _planar_type(result: Var) -> Any:
+    """A signal is an image that is one pixel high."""
+    return type_of(result.shape if result.rank > 3 else (*result.shape[:2], 1, result.shape[2]), result.dtype)
+
+
+def _windowed(
+    result: Var, ops: Sequence[Callable[..., Value]], tensors: Sequence[Value], *sizes: Sequence[int]
+) -> Value:
     """The first of `ops` for one or two dimensions, else the second. `sizes` have an entry for each."""
-    if len(sizes[0]) > 1:
-        return ops[len(sizes[0]) - 2](*tensors, *map(unsigned, sizes))
+    if result.rank > 3:
+        return ops[result.rank - 4](*tensors, *map(unsigned, sizes))
     planes = [ai.expand_dims(x, [2]) for x in tensors]
-    return ai.shrink_dims(_windowed(ops, planes, *([1, *entries] for entries in sizes)), [2])
+    y = ops[0](*planes, *(unsigned([1, *entries]) for entries in sizes))
+    return ai.shrink_dims(ai.cast(y, _planar_type(result)), [2])
 
 
 @writes("conv")
@@ -77,7 +86,7 @@ def _conv(
     **defaults: Any,
 ) -> Value:
     ops = [lambda *given, op=op: op(*given, unsigned(groups)) for op in (ai.conv2d, ai.conv3d)]
-    y = _windowed(ops, [_padded(result, x, pad), weight], strides, dilations)
+    y = _windowed(result, ops, [_padded(result, x, pad), weight], strides, dilations)
     return y if bias is None else add(y, ai.expand_dims(bias, list(range(1, result.rank - 1))))
 
 
@@ -96,15 +105,16 @@ def _conv_transpose(
             x, weight, strides, 0 * strides, dilations, 0 * strides, unsigned(groups)
         )
 
-    return _windowed(
-        [*map(unpadded, (ai.conv_transpose2d, ai.conv_transpose3d))], [x, weight], strides, dilations
-    )
+    ops = [unpadded(ai.conv_transpose2d), unpadded(ai.conv_transpose3d)]
+    return _windowed(result, ops, [x, weight], strides, dilations)
 
 
 @writes("avg_pool")
 def _avg_pool(result: Var, x: Value, kernel_sizes: Sequence[int], **placement: Any) -> Value:
     """A convolution, since the sum over a window could overflow float16."""
     channels = result.shape[1]
+    if channels is None:
+        raise ConversionError("Core AI cannot average windows over a number of channels that varies")
     weight = ai.broadcast_to(
         number(1 / math.prod(kernel_sizes), result), unsigned([channels, 1, *kernel_sizes])
     )
@@ -120,7 +130,8 @@ def _max_pool(
     pad: Sequence[int],
     **defaults: Any,
 ) -> Value:
-    shape = result.shape if result.rank > 3 else (*result.shape[:2], 1, result.shape[2])
-    pooled = ai.TensorType(shape, DTYPES[result.dtype])
+    pooled = _planar_type(result)
     ops = [lambda *given, op=op: op(pooled, *given, False) for op in (ai.maxpool2d, ai.maxpool3d)]
-    return _windowed(ops, [_padded(result, x, pad, -math.inf)], kernel_sizes, strides, [1] * len(strides))
+    return _windowed(
+        result, ops, [_padded(result, x, pad, -math.inf)], kernel_sizes, strides, [1] * len(strides)
+    )

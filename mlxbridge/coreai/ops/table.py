@@ -16,6 +16,7 @@ Rule = Callable[..., Value]
 
 DTYPES = {"bool": np.bool_, "fp16": np.float16, "fp32": np.float32, "int32": np.int32}
 OPS: dict[str, Rule] = {}
+_LONGEST_VARYING = 1 << 28
 
 add, sub, mul, divide = ai.broadcasting_add, ai.broadcasting_sub, ai.broadcasting_mul, ai.broadcasting_divide
 equal, greater, where = ai.broadcasting_equal, ai.broadcasting_greater, ai.broadcasting_where
@@ -33,12 +34,28 @@ def number(value: float, like: Var) -> np.ndarray:
     return np.array(value, DTYPES[like.dtype])
 
 
-def signed(values: Any) -> np.ndarray:
-    return np.array(values, np.int32)
+def signed(values: Any) -> Value:
+    """A setting, which is a tensor already if it depends on a size that varies."""
+    return values if isinstance(values, ai.Value) else np.array(values, np.int32)
 
 
-def unsigned(values: Any) -> np.ndarray:
-    return np.array(values, np.uint32)
+def unsigned(values: Any) -> Value:
+    return ai.cast(values, np.uint32) if isinstance(values, ai.Value) else np.array(values, np.uint32)
+
+
+def type_of(shape: Sequence[int | None], dtype: str, name: str | None = None) -> Any:
+    return ai.TensorType([-1 if size is None else size for size in shape], DTYPES[dtype], name)
+
+
+def sizes_of(x: Value) -> Value:
+    return ai.cast(ai.get_shape(x), np.int32)
+
+
+def size_of(x: Value, axis: int) -> Value:
+    """A number if it is fixed, and else a tensor of no axes."""
+    if x.type.shape[axis] >= 0:
+        return x.type.shape[axis]
+    return ai.shrink_dims(ai.slice_(sizes_of(x), [axis], [axis + 1], [1]), [0])
 
 
 def rank_of(x: Value) -> int:
@@ -56,12 +73,12 @@ def fenced(x: Value) -> Value:
     return ai.maximum(x, x)
 
 
-def summed(result: Var, total: Callable[..., Value], terms: Sequence[Value], count: int) -> Value:
-    """`total(*terms)`, each element of which adds up to `count` numbers.
+def summed(result: Var, total: Callable[..., Value], terms: Sequence[Value], count: int | None) -> Value:
+    """`total(*terms)`, each element of which adds at most `count` numbers to a first.
 
     The runtime crashes if a running or scattered sum of integers overflows. Sums of their digits cannot.
     """
-    bits = max(31 - count.bit_length(), 1)
+    bits = max(31 - ((count or _LONGEST_VARYING) + 1).bit_length(), 1)
 
     def by_digits(terms: Sequence[Value], bits_left: int) -> Value:
         if bits_left <= bits:
