@@ -40,6 +40,9 @@ class MilValue:
     is_constant: bool = False  # stored, or decompressed from what is stored
     is_state: bool = False
 
+    def can_have(self, shape: tuple[int, ...]) -> bool:
+        return fits(shape, self.shape)
+
 
 @dataclass(slots=True, eq=False)
 class MilOp:
@@ -202,7 +205,7 @@ def _features(descriptions: Iterable[Any], values: Iterable[MilValue]) -> tuple[
         if (
             value is None
             or dtypes.get(array.dataType) != value.dtype
-            or (array.shape and value.shape and not fits(tuple(array.shape), value.shape))
+            or (array.shape and value.shape and not value.can_have(tuple(array.shape)))
         ):
             raise PackageError(f"its description of {description.name!r} does not match its program")
         features.append(

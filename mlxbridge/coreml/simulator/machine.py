@@ -14,7 +14,6 @@ from mlxbridge.coreml.simulator.half import rounded, widened
 from mlxbridge.coreml.simulator.table import OPS, Array
 from mlxbridge.coreml.stored import DTYPES_BY_NAME
 from mlxbridge.errors import PackageError
-from mlxbridge.formats import fits
 
 Observer = Callable[[MilOp, str, Array], None]
 Values = MutableMapping[MilValue, Array]
@@ -145,7 +144,7 @@ def _takes_opset(op_type: str) -> bool:
 
 
 def _as_declared(array: Array, value: MilValue, exact: bool = False) -> Array:
-    if not fits(array.shape, value.shape):
+    if not value.can_have(array.shape):
         raise ValueError(f"its result has shape {array.shape}, but the package declares {value.shape}")
     if not array.size and value.shape and 0 not in value.shape:
         raise ValueError(f"its result has shape {array.shape}, and Core ML has no empty tensors")
