@@ -10,8 +10,9 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n
 
 demo: .venv/.installed-lm
 	$(BIN)/python scripts/benchmarks/bench_kernels.py --quick
-	$(BIN)/mlxbridge convert $(MODEL) --seq-len 128 -o smol.mlpackage
-	$(BIN)/mlxbridge verify smol.mlpackage $(MODEL)
+	$(BIN)/mlxbridge convert $(MODEL) --context 128 -o smol.mlpackage
+	$(BIN)/mlxbridge verify smol.mlpackage $(MODEL) --tokens 80
+	$(BIN)/mlxbridge generate smol.mlpackage "What is the capital of France?"
 
 test: .venv/.installed-dev
 	$(PYTEST) -m "not slow" $(PYTEST_ARGS)

@@ -15,6 +15,8 @@ def snippets(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
+    if page.stem == "coreai":
+        pytest.importorskip("coreai")
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(snippets(page)), page.name, "exec"), {"__name__": "__main__"})
 

@@ -1,6 +1,6 @@
 """Converts pretrained models on one input each, and judges the saved packages on 50 others against PyTorch.
 
-pip install '.[lm,examples]' scikit-image && python scripts/pretrained/sweep.py [NAME ...]
+pip install '.[lm,examples]' && python scripts/pretrained/sweep.py [NAME ...]
 
 The speech models need the espeak-ng program.
 """

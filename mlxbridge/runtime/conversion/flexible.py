@@ -11,6 +11,7 @@ from mlxbridge.precision.flow import multiplications
 from mlxbridge.precision.ranges import merged
 from mlxbridge.runtime.conversion.build import Settings, build
 from mlxbridge.runtime.draft import Draft
+from mlxbridge.runtime.formats import DEFAULT
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.options import TOLERANCES, Progress
 from mlxbridge.runtime.report import Report, SizesTried
@@ -55,7 +56,8 @@ def _check_other_forms(survey: Survey, settings: Settings) -> None:
         return
     tolerance = TOLERANCES["float32"]
     opening = replace(settings.opening, is_trial=True)
-    exact = Settings(settings.format, "float32", tolerance, opening=opening, surveys={"main": survey})
+    # The graph may be invalid at these sizes. Core ML then raises, where Core AI ends the process.
+    exact = Settings(DEFAULT, "float32", tolerance, opening=opening, surveys={"main": survey})
     function = build({"main": survey.draft}, {"main": Precisions()}, exact)["main"]
     base, seen = Checker(survey.draft), set()
     for point in reversed(survey.others):
