@@ -5,104 +5,112 @@ milliseconds, then the speed-up over the fastest peer and that peer's letter. Lo
 """
 
 import argparse
+import multiprocessing
 import sys
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.synchronize import Barrier, Lock
 
 import feature_workloads
 import model_workloads
 import ops_workloads
+import records
 import signal_workloads
-from contest import Contest, Timing, library_of
+from contest import Contest, library_of
 from first_call import first_calls
-from harness import ON_GPU, machine, print_table
+from harness import machine, print_row, print_table
 from libraries import LIBRARIES
-from workload import Peers
+from records import FIRST_CALLS, MODES, Record, figure, label
 
 from mlxbridge.msl import CORES
 from mlxbridge.selftest.rows import ROWS
-from mlxbridge.selftest.rows.row import Row, Size
+from mlxbridge.selftest.rows.row import Row
 
 PEERS = model_workloads.PEERS | ops_workloads.PEERS | signal_workloads.PEERS | feature_workloads.PEERS
 SIZES = ("small", "large", "clips")
-MODES = ("eager", "compiled", "grad")
-
-Results = dict[tuple[str, str, str], Timing]  # by row, size and mode
 
 
-def peers_of(row: Row) -> Peers:
-    return PEERS.get(row.name, Peers())
+def cell(record: Record) -> str:
+    if record.best is None:
+        return figure(record.ms)
+    speed_up = f"{figure(record.speed_up)}×"
+    letter = LIBRARIES[library_of(record.best)].letter
+    return f"{figure(record.ms)} · {speed_up if record.speed_up >= 1 else f'**{speed_up}**'} {letter}"
 
 
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.5 else f"{value:#.2g}".rstrip(".")
+def chosen_rows(functions: list[str]) -> list[Row]:
+    return [row for row in ROWS if not functions or row.function.partition(".")[2] in functions]
 
 
-def cell(timing: Timing) -> str:
-    if timing.best is None:
-        return figure(timing.ours)
-    ratio = timing.peers[timing.best] / timing.ours
-    speed_up = f"{figure(ratio)}×" if ratio >= 1 else f"**{figure(ratio)}×**"
-    return f"{figure(timing.ours)} · {speed_up} {LIBRARIES[library_of(timing.best)].letter}"
+def time_rows(options: argparse.Namespace, job: int, all_checked: Barrier, device: Lock) -> None:
+    """One process's share. All of them compile and check at once, and then take turns on the device."""
+    contests = [Contest(row, PEERS[row.name]) for row in chosen_rows(options.functions)[job :: options.jobs]]
+    sound = []
+    for contest in contests:
+        try:
+            contest.check(options.sizes)
+            sound.append(contest)
+        except Exception as error:
+            print(f"{contest.row.name} FAILED: {error!r}", file=sys.stderr)
+    all_checked.wait()
+    for contest in sound:
+        inputs = {size: contest.row.inputs(size) for size in options.sizes}
+        with device:
+            found = [record for size in inputs for record in contest.time(size, inputs[size])]
+            print_row([label(contest.row.name), *map(cell, found)])
+            if options.save:
+                records.update(found)
+    sys.exit(len(sound) < len(contests))
 
 
-def label(row: Row) -> str:
-    return f"`{row.function}`{row.name.removeprefix(row.function)}"
+def time_in_processes(options: argparse.Namespace) -> bool:
+    """Returns whether every result was right."""
+    print_table(
+        "Milliseconds · speed-up", ["", *(f"{size}, {mode}" for size in options.sizes for mode in MODES)], []
+    )
+    context = multiprocessing.get_context("spawn")
+    shared = context.Barrier(options.jobs), context.Lock()
+    jobs = [context.Process(target=time_rows, args=(options, job, *shared)) for job in range(options.jobs)]
+    for job in jobs:
+        job.start()
+    for job in jobs:
+        job.join()
+    print("\n" + ", ".join(f"{library.letter} {name}" for name, library in LIBRARIES.items()))
+    return not any(job.exitcode for job in jobs)
 
 
-def timing_lines(rows: list[Row], sizes: list[Size], verbose: bool, results: Results) -> Iterator[list[str]]:
-    for row in rows:
-        for size in sizes:
-            for mode, timing in Contest(row, peers_of(row), size).run().items():
-                results[row.name, size, mode] = timing
-                if verbose:
-                    peers = "; ".join(f"{name} {ms:.3g}" for name, ms in timing.peers.items())
-                    print(f"{row.name}, {size}, {mode}: {timing.ours:.3g}; {peers}", file=sys.stderr)
-        yield [
-            label(row),
-            *(cell(results[row.name, size, mode]) for size in sizes for mode in MODES),
-        ]
-
-
-def target_lines(rows: list[Row], results: Results) -> Iterator[list[str]]:
-    for row in rows:
-        timing = results[row.name, "large", "eager"]
-        for name, target in peers_of(row).targets.items():
-            if name in timing.peers:
-                yield [label(row), name, f"{figure(timing.peers[name] / timing.ours)}×", f"{target}×"]
-
-
-def first_call_lines(rows: list[Row], results: Results) -> Iterator[list[str]]:
-    def line(row: Row) -> list[str]:
-        best = results[row.name, "small", "eager"].best
-        times = [*map(figure, first_calls(row.name, best)), "", ""]
-        return [label(row), *times[:2], library_of(best or ""), *times[2:4]]
-
+def time_first_calls(options: argparse.Namespace) -> None:
+    print_table("Milliseconds for the first call", ["", *FIRST_CALLS], [])
+    names = [row.name for row in chosen_rows(options.functions)]
+    # A first call builds on two cores at once.
     with ThreadPoolExecutor(max(CORES // 2, 1)) as pool:
-        yield from pool.map(line, rows)
+        for name, times in zip(names, pool.map(first_calls, names), strict=True):
+            print_row([label(name), *map(figure, times)])
+            if options.save:
+                calls = zip(FIRST_CALLS, times, strict=True)
+                records.update(Record(machine(), name, "small", call, ms, {}) for call, ms in calls)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("functions", nargs="*", help="time only these, such as sosfilt")
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES[:2])
+    parser.add_argument("--sizes", nargs="*", choices=SIZES, default=SIZES)
     parser.add_argument("--no-first-call", action="store_true")
-    parser.add_argument("--verbose", action="store_true", help="print every peer's time")
-    arguments = parser.parse_args()
-    named = {name: [row for row in ROWS if row.function.endswith(f".{name}")] for name in arguments.functions}
-    if unknown := [name for name, found in named.items() if not found]:
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile and check at once")
+    parser.add_argument(
+        "--save", action="store_true", help="update docs/: the data, the chart and the tables"
+    )
+    options = parser.parse_args()
+    if unknown := [name for name in options.functions if not chosen_rows([name])]:
         parser.error(f"no function is called {unknown[0]}")
-    rows, sizes = [row for found in named.values() for row in found] or ROWS, arguments.sizes
 
-    results: Results = {}
-    header = [machine(), *(f"{size.capitalize()}, {mode}" for size in sizes for mode in MODES)]
-    print_table("Milliseconds · speed-up", header, timing_lines(rows, sizes, arguments.verbose, results))
-    print("\n" + ", ".join(f"{library.letter} {name}" for name, library in LIBRARIES.items()))
-    if ON_GPU and "large" in sizes:
-        print_table("Targets", ["Function", "Peer", "Speed-up", "Target"], target_lines(rows, results))
-    if "small" in sizes and not arguments.no_first_call:
-        header = ["Function", "Cold", "Cached", "Peer", "Cold", "Cached"]
-        print_table("Milliseconds for the first call", header, first_call_lines(rows, results))
+    all_right = not options.sizes or time_in_processes(options)
+    if not options.no_first_call:
+        time_first_calls(options)
+    if options.save:
+        import report
+
+        report.main()
+    sys.exit(not all_right)
 
 
 if __name__ == "__main__":

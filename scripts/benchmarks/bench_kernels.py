@@ -6,7 +6,6 @@ Errors are the largest, as a share of the peak, against float64 NumPy. `--quick`
 import argparse
 from collections.abc import Iterator
 from functools import partial
-from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -21,20 +20,22 @@ from mlxbridge.selftest.rows.ssm import step_inputs
 from mlxbridge.ssm import ssm_step
 
 HEADER = ("Input", "Error", "mlxbridge, ms", "Plain MLX, ms", "Speed-up", "Share of copy bandwidth", "Target")
+# The share of bandwidth is given where a call moves this many bytes. Fewer may stay in a cache.
+BEYOND_CACHES = 1 << 27
 CALLS = 20 if ON_GPU else 2
 
 
 def row(name: str, ours, plain, arrays: list[mx.array], error: float, moved: int, target: str) -> tuple:
     compiled = mx.compile(partial(plain, mx))
     mine, theirs = (throughput(partial(f, *arrays), CALLS) for f in (ours, compiled))
-    share = moved / mine / 1e6 / copy_bandwidth()
+    share = f"{moved / mine / 1e6 / copy_bandwidth():.0%}" if moved > BEYOND_CACHES else ""
     return (
         name,
         f"{error:.0e}",
         mine,
         theirs,
         f"{theirs / mine:.1f}×",
-        f"{share:.0%}",
+        share,
         target if ON_GPU else "",
     )
 
@@ -59,18 +60,10 @@ def stage_rows(sizes: list[tuple[int, int, int]]) -> Iterator[tuple]:
         yield row(f"{rows} rows of {n}, stage {stage}", ours, plain, arrays, error, 2 * z.nbytes, target)
 
 
-def python_overhead() -> tuple:
-    """Microseconds to queue a batch-1 step, less those of the bare MLX call that it stands for."""
+def queuing_time() -> float:
+    """Microseconds of the host's time to add a batch-1 step to MLX's graph."""
     arrays = [OURS.array(x) for x in step_inputs(1, 80)]
-    launch = mx.fast.precompiled_cuda_kernel
-    # A compiled replay would launch the kernel without Python.
-    mx.disable_compile()
-    with mock.patch.object(mx.fast, "precompiled_cuda_kernel", wraps=launch) as spy:
-        ssm_step(*arrays)
-    mx.enable_compile()
-    calls = partial(ssm_step, *arrays), partial(launch, **spy.call_args.kwargs)
-    whole, bare = (measure(lambda call=call: [call() for _ in range(100)]) * 10 for call in calls)
-    return whole, bare, whole - bare, 20
+    return measure(lambda: [ssm_step(*arrays) for _ in range(100)]) * 10
 
 
 def main() -> None:
@@ -80,12 +73,9 @@ def main() -> None:
     if not parser.parse_args().quick:
         steps += [(64, 80, 64, 128), (200, 24, 96, 100)]
         stages += [(4096, 4096, stage) for stage in (range(12) if ON_GPU else (0, 1, 5, 11))]
-    print(f"Copy bandwidth: {copy_bandwidth():.0f} GB/s, read plus written")
+        print(f"Copy bandwidth: {copy_bandwidth():.0f} GB/s, read plus written")
     print_table("ssm_step", HEADER, step_rows(steps))
-    if ON_GPU and mx.cuda.is_available():
-        print_table(
-            "ssm_step at batch 1, µs", ("Whole call", "MLX's launch", "Ours", "Target"), [python_overhead()]
-        )
+    print(f"\nQueuing a batch-1 step takes {queuing_time():.1f} µs; the target is 20.")
     print_table("fft_butterfly_stage", HEADER, stage_rows(stages))
 
 

@@ -1,15 +1,17 @@
-"""Checks one row at one size, and times it beside its peers."""
+"""Checks one row, and times it beside its peers."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from harness import WrongResult, checked_error, measure, time_once
+from harness import ON_GPU, WrongResult, checked_error, machine, measure, time_once
 from libraries import OURS, Library, peer
+from records import MODES, Record
 from workload import Peers
 
 from mlxbridge.selftest.case import Case
@@ -21,19 +23,9 @@ SLOPE_LIMIT = 2.5e-4
 PEER_LIMIT = 2e-2
 # A peer whose one call is this many times slower than the best, or this slow, is not timed again.
 _HOPELESS, _SLOW_MS = 3, 300
-_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Milliseconds."""
-
-    ours: float
-    peers: dict[str, float]
-
-    @property
-    def best(self) -> str | None:
-        return min(self.peers, key=self.peers.__getitem__, default=None)
+# One that is this slow on small inputs would take minutes, or all memory, on the others.
+_SLOW_WHEN_SMALL_MS = 25 if ON_GPU else 250
+_SECONDS = 0.03 if ON_GPU else 0.15
 
 
 def library_of(name: str) -> str:
@@ -74,48 +66,76 @@ class Entrant:
 
 
 class Contest:
-    def __init__(self, row: Row, peers: Peers, size: Size) -> None:
-        self.row, self.peers, self.inputs = row, peers, row.inputs(size)
-        self.ours = Entrant(OURS, row.call, self.inputs)
+    def __init__(self, row: Row, peers: Peers) -> None:
+        self.row, self.peers = row, peers
+        self._expected: dict[Size, np.ndarray] = {}
+        self._too_slow: set[tuple[str, str]] = set()
 
-    def run(self) -> dict[str, Timing]:
-        case, ours = self._first_row(), {}
-        (expected,) = case.expected()
-        for mode, call in (("eager", self.ours.forward()), ("compiled", self.ours.forward(mx.compile))):
-            checked_error(first(call())[:1], expected, max(LIMIT, self.row.tolerance))
-            ours[mode] = measure(call, _SECONDS)
-        if not (error := case.gradient_error()) <= SLOPE_LIMIT:
-            raise WrongResult(f"the gradient is off by {error:.1e} of its size")
-        ours["grad"] = measure(call := self.ours.backward(), _SECONDS)
-        gradients = self.ours.sample(call())
-        del call
+    def check(self, sizes: Sequence[Size]) -> None:
+        """Raise unless our results are right. The peers run once too, so that their code is compiled."""
+        for size in sizes:
+            ours = Entrant(OURS, self.row.call, inputs := self.row.inputs(size))
+            case = self._first_row(ours, inputs)
+            (expected,) = case.expected()
+            self._expected[size] = expected
+            for call in (ours.forward(), ours.forward(mx.compile)):
+                checked_error(first(call())[:1], expected, max(LIMIT, self.row.tolerance))
+            if not (error := case.gradient_error()) <= SLOPE_LIMIT:
+                raise WrongResult(f"the gradient is off by {error:.1e} of its size")
+        del ours, case, call
+        OURS.release()
+        for _, entrant in self._peers(self.row.inputs("small")):
+            with suppress(Exception):  # `time` reports it
+                entrant.backward()()
+
+    def time(self, size: Size, inputs: Sequence[np.ndarray]) -> list[Record]:
+        """At a size that has been checked."""
+        ours = Entrant(OURS, self.row.call, inputs)
+        calls = ours.forward(), ours.forward(mx.compile), ours.backward()
+        times = [measure(call, _SECONDS, min) for call in calls]
+        # By now the calls are replayed.
+        checked_error(first(calls[0]())[:1], self._expected[size], max(LIMIT, self.row.tolerance))
+        expected = {"forward": [self._expected[size]], "backward": ours.sample(calls[2]())}
+        del ours, calls
         OURS.release()
 
-        forward: dict[str, float] = {}
-        backward: dict[str, float] = {}
-        for name, entrant in self._peers():
-            self._time_peer(name, entrant, entrant.forward, [expected], forward)
-            if name in forward:
-                self._time_peer(name, entrant, entrant.backward, gradients, backward)
-            entrant.library.release()
-        return {mode: Timing(ms, backward if mode == "grad" else forward) for mode, ms in ours.items()}
+        peers: dict[str, dict[str, float]] = {"forward": {}, "backward": {}}
+        for name, entrant in self._peers(inputs):
+            for direction, found in peers.items():
+                if (name, direction) in self._too_slow:
+                    break
+                self._time_peer(name, entrant, getattr(entrant, direction), expected[direction], found)
+                if name not in found:
+                    break
+                if size == "small" and found[name] > _SLOW_WHEN_SMALL_MS:
+                    self._too_slow.add((name, direction))
+            library, entrant = entrant.library, None
+            library.release()
+        return [
+            Record(
+                machine(), self.row.name, size, mode, ms, peers["backward" if mode == "grad" else "forward"]
+            )
+            for mode, ms in zip(MODES, times, strict=True)
+        ]
 
-    def _first_row(self) -> Case:
+    def _first_row(self, whole: Entrant, inputs: Sequence[np.ndarray]) -> Case:
         """Our call at full size, as a function of the first row: the oracle has time for no more."""
-        batched, whole = self.row.batched, self.ours.arrays
+        batched = self.row.batched
 
         def ours(*arrays: mx.array) -> mx.array:
-            joined = [mx.concatenate([x, whole[i][1:]]) if i in batched else x for i, x in enumerate(arrays)]
-            return first(self.ours.function(*joined))[:1]
+            joined = [
+                mx.concatenate([x, whole.arrays[i][1:]]) if i in batched else x for i, x in enumerate(arrays)
+            ]
+            return first(whole.function(*joined))[:1]
 
         case = self.row.case()
-        inputs = [x[:1] if i in batched else x for i, x in enumerate(self.inputs)]
+        inputs = [x[:1] if i in batched else x for i, x in enumerate(inputs)]
         return replace(case, function=ours, oracle=lambda *x: first(case.oracle(*x)), inputs=inputs)
 
-    def _peers(self) -> Iterator[tuple[str, Entrant]]:
+    def _peers(self, inputs: Sequence[np.ndarray]) -> Iterator[tuple[str, Entrant]]:
         for name, form in self.peers.forms.items():
             if library := peer(library_of(name)):
-                yield name, Entrant(library, form, self.inputs)
+                yield name, Entrant(library, form, inputs)
 
     def _time_peer(
         self,
@@ -139,4 +159,4 @@ class Contest:
             return
         once = time_once(call)
         worth_repeating = once < min(_HOPELESS * min(times.values(), default=once), _SLOW_MS)
-        times[name] = measure(call, _SECONDS) if worth_repeating else once
+        times[name] = measure(call, _SECONDS, min) if worth_repeating else once

@@ -4,6 +4,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from os import cpu_count
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 
 from mlxbridge.accuracy import error_of, on_host
 from mlxbridge.common.device import on_gpu
+from mlxbridge.msl import CannotLaunch, node
 
 ON_GPU = on_gpu()
 
@@ -42,13 +44,19 @@ def time_once(run: Callable[[], object]) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-def measure(run: Callable[[], object], seconds: float = 0.25) -> float:
-    """The median of `time_once`, after two warm-up calls."""
+def measure(
+    run: Callable[[], object],
+    seconds: float = 0.25,
+    summary: Callable[[list[float]], float] = statistics.median,
+) -> float:
+    """A summary of `time_once`, after two warm-up calls."""
+    with suppress(CannotLaunch):  # on a GPU it would load in the background, during the timing
+        node.load_library()
     run(), run()
     times: list[float] = []
     while len(times) < 3 or (sum(times) < 1e3 * seconds and len(times) < 500):
         times.append(time_once(run))
-    return statistics.median(times)
+    return summary(times)
 
 
 def latency(call: Callable[[], Any]) -> float:
@@ -118,8 +126,11 @@ def checked_error(result: Any, expected: Any, limit: float) -> float:
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print Markdown, a row as soon as it is measured."""
     print(f"\n{title} ({machine()}, MLX {mx.__version__})\n")
-    print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    print_row(header)
+    print("|---" * len(header) + "|", flush=True)
     for row in rows:
-        print(
-            "| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in row) + " |", flush=True
-        )
+        print_row(row)
+
+
+def print_row(cells: Sequence[object]) -> None:
+    print("| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
