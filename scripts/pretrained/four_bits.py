@@ -29,7 +29,12 @@ CALIBRATION_PHOTOS, UNSEEN_PHOTOS = 16, 200
 
 def smollm2():
     model = load_model(MODEL)
-    texts = FOR_CHECKING, topics["execmodel"], topics["truth"] + topics["objects"], " ".join(samples.sentences(30))
+    texts = (
+        FOR_CHECKING,
+        topics["execmodel"],
+        topics["truth"] + topics["objects"],
+        " ".join(samples.sentences(30)),
+    )
     calls = [mx.array([model.encode(text)[:LENGTH]]) for text in texts]
 
     def chances(function):
@@ -39,7 +44,9 @@ def smollm2():
         found = chances(function)
         divergence = rel_entr(expected, found).sum(-1).mean()
         same = np.mean(found.argmax(-1) == expected.argmax(-1))
-        print(f"| {name} | {size / 1e6:.1f} MB | KL {divergence:.3f} | {same:.1%} of top-1 tokens |", flush=True)
+        print(
+            f"| {name} | {size / 1e6:.1f} MB | KL {divergence:.3f} | {same:.1%} of top-1 tokens |", flush=True
+        )
         return divergence
 
     expected = chances(model)
@@ -63,7 +70,10 @@ def timm_resnet18():
     def unit(x, convolution, norm, stride=1):
         kernel = weights[f"{convolution}.weight"]
         y = mx.conv2d(x, kernel, stride, kernel.shape[1] // 2) - weights[f"{norm}.running_mean"]
-        return y * mx.rsqrt(weights[f"{norm}.running_var"] + 1e-5) * weights[f"{norm}.weight"] + weights[f"{norm}.bias"]
+        return (
+            y * mx.rsqrt(weights[f"{norm}.running_var"] + 1e-5) * weights[f"{norm}.weight"]
+            + weights[f"{norm}.bias"]
+        )
 
     def classify(photo):
         x = (photo - mx.array([0.485, 0.456, 0.406])) / mx.array([0.229, 0.224, 0.225])

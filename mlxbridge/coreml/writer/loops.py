@@ -53,7 +53,7 @@ def gru_loop(gru: Var) -> Loop:
     row = Var("gather", gates, gru.dtype, {"x": gru.x, "indices": step}, {**at_step, "batch_dims": 0})
     layer: dict[str, Any] = {"x": hidden, "weight": inputs["weight_hh"], "bias": inputs["bias"]}
     hidden = _next_hidden(row, Var("linear", gates, gru.dtype, layer), hidden)
-    writing = {"data": history, "indices": step, "updates": hidden}
+    writing: dict[str, Any] = {"data": history, "indices": step, "updates": hidden}
     history = Var("scatter", gru.shape, gru.dtype, writing, {**at_step, "mode": "update"})
 
     end = length or expr.take_range(Var("shape", (3,), "int32", {"x": gru.x}), 0, 0, 1)
