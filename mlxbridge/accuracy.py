@@ -1,6 +1,6 @@
 """How far a result is from what was expected."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 import mlx.core as mx
@@ -12,6 +12,7 @@ Array = TypeVar("Array", mx.array, np.ndarray)
 
 # One step between an output's values in these dtypes, at its peak.
 RESOLUTION = {mx.float16: 2.0**-10, mx.bfloat16: 2.0**-7}
+NUDGES = (1, 3, 7)
 # Values below this stand for minus infinity, and must not set the scale for the others.
 _SENTINEL = -1e8
 # The peak of well-behaved values, such as Gaussian ones, is less than this many times their median.
@@ -68,13 +69,13 @@ def scales_of(expected: np.ndarray) -> np.ndarray:
     return np.where(is_sentinel, sizes, scales)
 
 
-def nudged(arrays: Sequence[Array], step: float) -> Iterator[list[Array]]:
-    """A few calls that are all but the same as `arrays`, and round differently.
+def nudged(arrays: Sequence[Array], step: float) -> list[Array]:
+    """A call that is all but the same as `arrays`, and rounds differently.
 
-    How far a function's results move on them shows how much of those results is rounding noise.
+    How far a function's results move on a few, with each of `NUDGES` times a step, shows how much of those
+    results is rounding noise.
     """
-    for count in (1, 3, 7):
-        yield [x * (1 - count * step) if _is_inexact(x) else x for x in arrays]
+    return [x * (1 - step) if _is_inexact(x) else x for x in arrays]
 
 
 def _is_inexact(x: Array) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from mlxbridge.accuracy import nudged
+from mlxbridge.accuracy import NUDGES, nudged
 from mlxbridge.coreml.compiled import cached_model, checked_units, compile_model, remember_units
 from mlxbridge.coreml.reader import MilFunction, Package, read_package
 from mlxbridge.coreml.simulator import Observer, Simulator
@@ -205,7 +205,8 @@ class CoreMLModel:
         """The outputs that are grossly off, except those that rounding alone moves as far."""
         wrong = [name for name in expected if _grossly_differs(results[name], expected[name])]
         noisy = {n for n in wrong if results[n].shape == expected[n].shape and np.isfinite(results[n]).all()}
-        for inputs in nudged(list(arrays.values()), _NUDGE) if noisy else ():
+        for count in NUDGES if noisy else ():
+            inputs = nudged(list(arrays.values()), count * _NUDGE)
             pairs = zip(self.inputs, inputs, strict=True)
             other = self._simulated({f.name: arrays[f.name] if f.colours else x for f, x in pairs})
             wrong = [n for n in wrong if n not in noisy or not _grossly_differs(other[n], expected[n])]

@@ -1,5 +1,8 @@
 """Float16 programs are right on inputs that conversion never saw: by rule, scaling or repair."""
 
+import importlib
+from pathlib import Path
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -367,3 +370,8 @@ def test_float32_is_not_held_to_a_gpus_rounded_products():
     x = mx.random.normal((64, 64), key=mx.random.key(1))
     program = mlxbridge.convert(deep, x, precision="float32", tolerance=1e-4)
     assert_close(program(x), np.linalg.multi_dot([wide(x), *wide(weights)]), 1e-5)
+
+
+def test_a_state_that_is_chaotic_only_after_it_has_forgotten_its_start_is_not_refused(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    assert "rounding alone" in str(importlib.import_module("fuzz_conversion").run_case(2610).report)

@@ -1,13 +1,13 @@
 """What a function should give: MLX's own results or, where that is shown to be the same, its graph's."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.accuracy import RESOLUTION, error_of, nudged, on_host, scales_of
+from mlxbridge.accuracy import NUDGES, RESOLUTION, error_of, nudged, on_host, scales_of
 from mlxbridge.arrays import HALVES
 from mlxbridge.graph import Graph, Node, Value, interpret
 from mlxbridge.graph.interpreter import run_node
@@ -171,13 +171,11 @@ class Expectation:
         run = (
             self._reference.in_mlx if is_own else lambda inputs: interpret(self._graph, inputs, run_precisely)
         )
-        base, trial = self.values if is_own else self.precise, self._trial
+        base = self.values if is_own else self.precise
         noise = [np.zeros(y.shape, np.float32) for y in base]
-        for first, *later in zip(
-            *(nudged(inputs, _NUDGE) for inputs in (trial.inputs, *trial.later)), strict=True
-        ):
+        for count in NUDGES:
             try:
-                others = replace(trial, inputs=first, later=later).results(self._guarded(run))
+                others = self._trial.results(_nudging(self._guarded(run), count * _NUDGE))
             except IndexError:  # a float was an index
                 continue
             with np.errstate(all="ignore"):
@@ -254,3 +252,9 @@ def _non_finite(results: Results) -> float:
 
 def _weights(graph: Graph) -> int:
     return sum(x.size for x in graph.statics())
+
+
+def _nudging(run: Run, step: float) -> Run:
+    """A state that is fed back is nudged at every call: down and up in turn, so that it does not drift."""
+    steps = itertools.cycle((step, -step))
+    return lambda inputs: run(nudged(inputs, next(steps)))
