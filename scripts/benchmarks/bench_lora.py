@@ -9,6 +9,7 @@ import io
 import statistics
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -59,11 +60,14 @@ def run(tokens, layers, steps):
     return [report["train_loss"] for report in reports], seconds, reports[-1]["peak_memory"]
 
 
-def rows(tokens, layers, steps):
+def rows(tokens, layers, steps, eager_peer):
     with mlxbridge.patch_mlx_lm():
         losses, seconds, memory = run(tokens, layers, steps + 4)
     yield "patched", seconds, memory, ", ".join(f"{loss:.4f}" for loss in losses[:steps])
-    peer_losses, peer_seconds, peer_memory = run(tokens, layers, steps)
+    # What mlx-lm compiled as it was imported, such as the recurrence's own step, stays compiled.
+    uncompiled = mock.patch.object(mx, "compile", lambda function, **_: function)
+    with uncompiled if eager_peer else contextlib.nullcontext():
+        peer_losses, peer_seconds, peer_memory = run(tokens, layers, steps)
     yield "mlx-lm", peer_seconds, peer_memory, ", ".join(f"{loss:.4f}" for loss in peer_losses)
     checked_error(losses[:steps], peer_losses, AGREEMENT)
     yield "ratio; the targets are 20 and 10", peer_seconds / seconds, peer_memory / memory, ""
@@ -74,6 +78,9 @@ def main():
     parser.add_argument("--tokens", type=int, default=2048 if ON_GPU else 64)
     parser.add_argument("--steps", type=int, default=3, help="at least 2, since the first compiles")
     parser.add_argument("--layers", type=int, default=CONFIG_DEFAULTS["num_layers"], help="how many to train")
+    parser.add_argument(
+        "--eager-peer", action="store_true", help="do not compile mlx-lm's whole step, which takes minutes"
+    )
     options = parser.parse_args()
     title = f"A LoRA step on {options.tokens} tokens, training the last {options.layers} layers"
     print_table(title, ["", "Seconds", "Peak GB", "Losses"], rows(**vars(options)))
