@@ -155,12 +155,12 @@ def _is_complex_phase(node: Node) -> bool:
 
 
 def _spectra(flow: Flow) -> set[Node]:
-    """What leads to a logarithm, which shows errors that are a millionth of the peak.
+    """What leads to a logarithm or a high root, which shows errors that are a millionth of the peak.
 
     That is everything before a power, unless the powers are first summed along an axis.
     """
     found: set[Node] = set()
-    starts = {node for node in flow.graph.nodes if node.op in ("Log", "Log1p")}
+    starts = {node for node in flow.graph.nodes if node.op in ("Log", "Log1p") or _is_high_root(node)}
     for _ in range(_SPECTRAL_PRODUCTS):
         steps = flow.before(starts, lambda node: node.op in _SPECTRAL and not _is_rectifier(node))
         unsummed = flow.before(starts, {n for n in steps if n.op not in ("Mean", "Reduce")}.__contains__)
@@ -169,6 +169,11 @@ def _spectra(flow: Flow) -> set[Node]:
         found |= steps | starts | {node for node in sources if node.op in _VANISHING}
         found |= flow.before(node for node in unsummed if node.op in ("Abs", "Power", "Square"))
     return found
+
+
+def _is_high_root(node: Node) -> bool:
+    exponent = node.inputs[1].data if node.op == "Power" else None
+    return exponent is not None and exponent.size == 1 and 0 < abs(exponent.item()) < 0.5
 
 
 def _is_rectifier(node: Node) -> bool:

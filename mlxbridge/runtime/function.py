@@ -34,6 +34,7 @@ class Function:
         limits: By the number of an input, the range that its floats must keep to.
         is_lossy: Its weights are compressed with a loss.
         loss: The error that this was measured to cause, if it was.
+        float16_share: Where sizes vary, that of the multiplications at the example's, which no package shows.
     """
 
     signature: Signature
@@ -45,6 +46,7 @@ class Function:
     limits: dict[int, Limits] = field(default_factory=dict)
     is_lossy: bool = False
     loss: float | None = None
+    float16_share: float | None = None
     # The temporary folder of a function that was just converted, which lasts as long as this does.
     scratch: object = None
 

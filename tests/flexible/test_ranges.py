@@ -274,3 +274,14 @@ def test_ranges_are_described_as_coremltools_describes_them(tmp_path):
 def test_random_programs(seed, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
     assert importlib.import_module("flexible_programs").run_case(seed).total() == 1
+
+
+def test_the_share_in_float16_tells_layers_of_one_name_apart(tmp_path):
+    first, second = normal(8, 24) / 3, normal(24, 24) / 5
+
+    def fn(x):
+        return mx.round(x @ first) @ second
+
+    program = mlxbridge.convert(fn, Flexible(normal(5, 8), {0: (1, 50)}))
+    later = mlxbridge.verify(saved(program, tmp_path), fn, normal(9, 8))
+    assert program.report.float16_share == later.float16_share == 24 / (8 + 24)

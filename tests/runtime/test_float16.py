@@ -100,6 +100,11 @@ UNSEEN = {
     "silence in a norm": (between(hand_written_norm), [X], [0 * X]),
     "a deviation inside a trunk": (between(lambda h: h / (h.std() + 1e-5)), [X], [3000 * X]),
     "silence under a logarithm": (between(lambda h: mx.log(h.square() + 1e-10)), [X + 9], [0 * X]),
+    "a power law near zero": (
+        lambda x: (x @ W[0] @ W[1] - X @ W[0] @ W[1]).square() ** 0.15,
+        [X[::-1]],
+        [X * (1 + 2e-3 * (mx.arange(4) < 2)[:, None]) + 2 * (mx.arange(4) >= 2)[:, None]],
+    ),
     "a large constant": (between(lambda h: h / 1e9), [X], [X + 1]),
     "a cast up in a float16 function": (upcast_norm, [X.astype(mx.float16)], [(900 * X).astype(mx.float16)]),
     "a fully masked row": (between(attention), [X, mx.ones((4, 4), mx.bool_)], [X, KEEP]),

@@ -55,6 +55,7 @@ def describe(
             "limits": {str(i): asdict(limits) for i, limits in function.limits.items()},
             "is_lossy": function.is_lossy,
             "loss": function.loss,
+            "float16_share": function.float16_share,
             "segments": list(map(segment_entry, function.plan.segments)),
             "outputs": function.plan.outputs,
         }
@@ -93,8 +94,9 @@ def parse(text: str | bytes) -> dict[str, Any]:
 
 
 def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    unknown: dict[str, Any] = {"limits": {}, "loss": None, "float16_share": None}
     functions = {
-        name: {**entry, "limits": {}, "is_lossy": entry["tolerance"] == _LOSSY_IN_VERSION_1, "loss": None}
+        name: {**entry, **unknown, "is_lossy": entry["tolerance"] == _LOSSY_IN_VERSION_1}
         for name, entry in manifest["functions"].items()
     }
     return {**manifest, "version": 2, "digests": {}, "functions": functions}
@@ -122,7 +124,7 @@ def functions_of(
             [pair and (int(pair[0]), int(pair[1])) for pair in entry["bounds"]],
             {int(i): _limits_from(limits) for i, limits in entry["limits"].items()},
             bool(entry["is_lossy"]),
-            None if entry["loss"] is None else float(entry["loss"]),
+            *(None if entry[key] is None else float(entry[key]) for key in ("loss", "float16_share")),
         )
         _check_wiring(functions[name])
     if not functions:

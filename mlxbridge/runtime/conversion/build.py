@@ -9,6 +9,7 @@ from mlxbridge.graph import Node, Value
 from mlxbridge.graph.primitives import MOVEMENT
 from mlxbridge.lowering import integers
 from mlxbridge.precision import Precisions
+from mlxbridge.precision.flow import multiplications
 from mlxbridge.runtime.draft import Draft, LoweredPiece
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.options import Precision
@@ -52,6 +53,8 @@ def build(drafts: Mapping[str, Draft], precisions: Mapping[str, Precisions], set
         function = functions[name] = _function(name, draft, pieces, settings, scratch)
         if survey:
             survey.loosen(function, pieces[0])
+            if work := sum(map(multiplications, draft.flow.graph.nodes)):
+                function.float16_share = 1 - sum(map(multiplications, pieces[0].in_float32)) / work
         names = {i: spec.name for i, spec in enumerate(function.inputs)}
         names.update(zip(function.plan.outputs, (spec.name for spec in function.outputs), strict=True))
         labels = function.signature.labels if len(pieces) == 1 else ()

@@ -13,7 +13,6 @@ from mlxbridge.files import size_of
 from mlxbridge.formats import Workload
 from mlxbridge.graph import Node, Value
 from mlxbridge.lowering import Origin
-from mlxbridge.precision.flow import multiplications
 from mlxbridge.precision.ranges import SMALLEST_NORMAL, peak
 from mlxbridge.runtime.draft import Draft
 from mlxbridge.runtime.function import Function
@@ -217,11 +216,9 @@ class Checker:
             runner = "simulator" if format.is_readable and not format.is_native() else format.name
         total = Workload(*map(sum, zip(*loads, strict=True)))
         ranges = {extent.name: str(extent) for spec in function.inputs for _, extent in spec.extents}
-        if ranges:  # the package does not say how much work each of its ops does
-            products = [(str(node), multiplications(node)) for node in self.draft.flow.graph.nodes]
-            halves = sum(count for name, count in products if name not in function.kept_float32)
-            halves = halves if total.in_float16 else 0
-            total = Workload(sum(count for _, count in products), halves, 0, total.crossings)
+        share = total.in_float16 / total.multiplications if total.multiplications else None
+        if ranges:
+            share, total = function.float16_share, total._replace(on_neural_engine=0)
         given = [outcome for outcome in outcomes if not outcome.comparison.is_probe]
         loss = Loss(function.loss, sum(o.changed for o in given), sum(o.rows for o in given))
         return Report(
@@ -233,7 +230,7 @@ class Checker:
             skipped=dict(self.skipped),
             has_metric=self.metric is not None,
             precision=function.precision,
-            float16_share=total.in_float16 / total.multiplications if total.multiplications else None,
+            float16_share=share,
             neural_engine_share=total.on_neural_engine / total.multiplications
             if total.multiplications and format.is_readable
             else None,
