@@ -17,6 +17,7 @@ import pytest
 import mlxbridge
 from mlxbridge import MLXBridgeError
 from mlxbridge.lm.session import Session
+from mlxbridge.runtime.bundle import manifest
 
 A = mx.random.normal((40, 40), key=mx.random.key(0)) / 8
 SAVES = sorted((Path(__file__).parent / "saves").iterdir())
@@ -150,3 +151,11 @@ def test_saves_of_every_format_version_give_their_results(folder, resaved, tmp_p
     assert compressed["main"].is_lossy and not dense["batch_1"].is_lossy
     np.testing.assert_allclose(load("hybrid.mlxbridge")(waves(6, 6)), expected["hybrid"], atol=1e-6)
     assert list(Session.of(load("chat.mlpackage")).generate([5, 6, 7, 8, 9, 10])) == expected["chat"]
+    if folder.name != "version1":
+        np.testing.assert_allclose(load("flexible.mlpackage")(waves(11, 48)), expected["flexible"], atol=2e-3)
+        label, chances = load("classifier.mlpackage")(np.arange(48, dtype=np.uint8).reshape(4, 4, 3))
+        assert [label, pytest.approx(chances, abs=2e-3)] == expected["classifier"]
+
+
+def test_this_format_version_has_saves():
+    assert [folder.name for folder in SAVES] == [f"version{n + 1}" for n in range(manifest.VERSION)]
