@@ -15,7 +15,7 @@ from mlxbridge.internals.interception import Interception
 from mlxbridge.internals.wrappers import TRANSFORMED, Callee, held_by, is_transparent
 
 
-class Source(Protocol):
+class NoiseSource(Protocol):
     def take(self, distribution: str, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
         """The next noise: "normal", or "uniform" from 0 up to 1."""
 
@@ -23,7 +23,12 @@ class Source(Protocol):
 
 
 def _normal(
-    source: Source, shape: Sequence[int] = (), dtype: Any = None, loc: Any = None, scale: Any = None, *_: Any
+    source: NoiseSource,
+    shape: Sequence[int] = (),
+    dtype: Any = None,
+    loc: Any = None,
+    scale: Any = None,
+    *_: Any,
 ) -> mx.array:
     noise = source.take("normal", tuple(shape), dtype or mx.float32)
     if scale is not None:
@@ -32,31 +37,31 @@ def _normal(
 
 
 def _uniform(
-    source: Source, low: Any = 0, high: Any = 1, shape: Sequence[int] = (), dtype: Any = None, *_: Any
+    source: NoiseSource, low: Any = 0, high: Any = 1, shape: Sequence[int] = (), dtype: Any = None, *_: Any
 ) -> mx.array:
     noise = source.take("uniform", tuple(shape), dtype or mx.float32)
     low, high = _like(low, noise), _like(high, noise)
     return (high - low) * noise + low
 
 
-def _bernoulli(source: Source, p: Any = 0.5, shape: Sequence[int] | None = None, *_: Any) -> mx.array:
+def _bernoulli(source: NoiseSource, p: Any = 0.5, shape: Sequence[int] | None = None, *_: Any) -> mx.array:
     p = mx.array(p)
     return source.take("uniform", tuple(p.shape if shape is None else shape), mx.float32) < p
 
 
 def _randint(
-    source: Source, low: Any, high: Any, shape: Sequence[int] = (), dtype: Any = None, *_: Any
+    source: NoiseSource, low: Any, high: Any, shape: Sequence[int] = (), dtype: Any = None, *_: Any
 ) -> mx.array:
     drawn = mx.floor(_uniform(source, low, high, shape))
     return mx.maximum(mx.minimum(drawn, high - 1), low).astype(dtype or mx.int32)
 
 
-def _gumbel(source: Source, shape: Sequence[int] = (), dtype: Any = None, *_: Any) -> mx.array:
+def _gumbel(source: NoiseSource, shape: Sequence[int] = (), dtype: Any = None, *_: Any) -> mx.array:
     return -mx.log(-mx.log(source.take("uniform", tuple(shape), dtype or mx.float32)))
 
 
 def _categorical(
-    source: Source,
+    source: NoiseSource,
     logits: mx.array,
     axis: int = -1,
     shape: Sequence[int] | None = None,
@@ -85,7 +90,7 @@ _FROM_NOISE: dict[str, Callee] = {
 }
 
 
-def _sampler(name: str, source: Source, real: Callee, /, *args: Any, **kwargs: Any) -> mx.array:
+def _sampler(name: str, source: NoiseSource, real: Callee, /, *args: Any, **kwargs: Any) -> mx.array:
     if not uses_global_state(name, args, kwargs):
         return real(*args, **kwargs)
     if name not in _FROM_NOISE:
@@ -99,14 +104,14 @@ def _sampler(name: str, source: Source, real: Callee, /, *args: Any, **kwargs: A
     return _FROM_NOISE[name](source, *args, **settings)
 
 
-def _uncompiled(source: Source, real: Callee, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _uncompiled(source: NoiseSource, real: Callee, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A compiled function would skip its draws, or else keep one call's noise for ever."""
     if is_transparent(wrapper):
         return held_by(wrapper)[-1](*args, **kwargs)
     return real(wrapper, *args, **kwargs)
 
 
-noise_interception = Interception[Source](
+noise_interception = Interception[NoiseSource](
     [
         *((mx.random, name, partial(_sampler, name)) for name in SAMPLERS),
         (mx.random, "seed", lambda source, real, seed: source.seed(seed)),

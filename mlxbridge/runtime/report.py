@@ -18,7 +18,7 @@ RUNNERS = {
     "coreai": "Core AI",
     "coreai_widened": "Core AI",
 }
-Source = Literal["MLX", "its graph in float32"]
+ReferenceName = Literal["MLX", "its graph in float32"]
 
 # The largest error of a result that is still roughly right.
 ROUGHLY = 0.25
@@ -60,7 +60,7 @@ class Comparison:
 
     name: str
     is_probe: bool
-    reference: Source
+    reference: ReferenceName
     errors: dict[str, float]
     is_strict: bool = True
     flips: int = 0

@@ -11,20 +11,20 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Entry:
+class SimulatedOp:
     run: Callable[..., Any]
     exact: bool = False  # only moves or picks values, so that its result needs no rounding
     narrow: tuple[str, ...] = ()  # parameters that may arrive as float16, to be widened a part at a time
 
 
-OPS: dict[str, Entry] = {}
+OPS: dict[str, SimulatedOp] = {}
 
 
 def op(name: str = "", *, exact: bool = False, narrow: tuple[str, ...] = ()) -> Callable[[F], F]:
     """Register a function under `name`, or its own. A parameter `opset` receives the program's version."""
 
     def register(run: F) -> F:
-        OPS[name or run.__name__] = Entry(run, exact, narrow)
+        OPS[name or run.__name__] = SimulatedOp(run, exact, narrow)
         return run
 
     return register

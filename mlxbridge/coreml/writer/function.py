@@ -5,7 +5,7 @@ from typing import Any
 
 from mlxbridge.coreml.origins import name_of
 from mlxbridge.coreml.rules import legal_name
-from mlxbridge.coreml.writer.loops import Block, Loop, gru_loop, in_pieces
+from mlxbridge.coreml.writer.loops import Loop, Subgraph, gru_loop, in_pieces
 from mlxbridge.coreml.writer.tensors import inline_message, type_message
 from mlxbridge.coreml.writer.weights import ConstantOp, WeightStore
 from mlxbridge.lowering import Lowered, expr
@@ -106,7 +106,7 @@ class FunctionWriter:
             operation.inputs["loop_vars"].arguments.add(name=argument)
         return name
 
-    def _nested(self, block: Block) -> Any:
+    def _nested(self, block: Subgraph) -> Any:
         message = self._open = type(self._block)()
         for x in block.arguments:
             self._names[x] = self._fresh("t")

@@ -13,7 +13,7 @@ from mlxbridge.lowering.expr import Var
 _LONGEST_LOOP = 1024
 
 
-class Block(NamedTuple):
+class Subgraph(NamedTuple):
     arguments: list[Var]
     results: list[Var]
 
@@ -22,8 +22,8 @@ class Loop(NamedTuple):
     """It carries values from `initial` through `body` while `condition` holds. The first is its result."""
 
     initial: list[Var]
-    condition: Block
-    body: Block
+    condition: Subgraph
+    body: Subgraph
 
 
 def in_pieces(gru: Var) -> Var | None:
@@ -57,7 +57,7 @@ def gru_loop(gru: Var) -> Loop:
     history = Var("scatter", gru.shape, gru.dtype, writing, {**at_step, "mode": "update"})
 
     end = length or expr.take_range(Var("shape", (3,), "int32", {"x": gru.x}), 0, 0, 1)
-    return Loop(initial, Block(tested, [tested[-1] < end]), Block(carried, [history, hidden, step + 1]))
+    return Loop(initial, Subgraph(tested, [tested[-1] < end]), Subgraph(carried, [history, hidden, step + 1]))
 
 
 def _next_hidden(from_input: Var, from_hidden: Var, hidden: Var) -> Var:

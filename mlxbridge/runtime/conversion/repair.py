@@ -29,7 +29,7 @@ class Measurement(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Run:
+class _Stretch:
     nodes: Sequence[Node]
     distance: float
 
@@ -48,7 +48,7 @@ def culprits(
 ) -> set[Node]:
     """Nodes to keep in float32, so that the rest passes at a distance of about `goal`. At worst, all."""
     nodes = [n for n in draft.flow.graph.nodes if n.output in float16 and n.output not in draft.flow.statics]
-    runs = [_Run(nodes, math.inf)]
+    runs = [_Stretch(nodes, math.inf)]
     for _ in range(_affordable(draft) // 2):
         divisible = [run for run in _to_exclude(runs, goal) if len(run.nodes) > 1]
         if not divisible:
@@ -56,7 +56,7 @@ def culprits(
         run = max(divisible, key=lambda run: run.cost)
         runs.remove(run)
         for half in (run.nodes[: len(run.nodes) // 2], run.nodes[len(run.nodes) // 2 :]):
-            runs.append(_Run(half, measure({node.output for node in half}).distance))
+            runs.append(_Stretch(half, measure({node.output for node in half}).distance))
     # The sum of squares is only an estimate, so more runs go until the result is seen to pass.
     ranked = sorted(runs, key=lambda run: -run.harm)
     count = least = max(len(_to_exclude(runs, goal)), 1)
@@ -68,7 +68,7 @@ def culprits(
     return set(nodes)
 
 
-def _to_exclude(runs: Sequence[_Run], goal: float) -> list[_Run]:
+def _to_exclude(runs: Sequence[_Stretch], goal: float) -> list[_Stretch]:
     """The most harmful for their cost, until the others together are within `goal`."""
     ranked = sorted(runs, key=lambda run: run.harm)
     total = 0.0

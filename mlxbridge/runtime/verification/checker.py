@@ -18,7 +18,7 @@ from mlxbridge.runtime.draft import Draft
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.options import Metric
 from mlxbridge.runtime.plan import PackageSegment
-from mlxbridge.runtime.report import ROUGHLY, Comparison, Loss, Report, Source
+from mlxbridge.runtime.report import ROUGHLY, Comparison, Loss, ReferenceName, Report
 from mlxbridge.runtime.verification.reference import Reference, Results
 from mlxbridge.runtime.verification.trials import Trial, examples
 
@@ -134,7 +134,7 @@ class Checker:
 
     def _errors(
         self, function: Function, trial: Trial, run: _Run, limit: float
-    ) -> tuple[list[float], Source, int]:
+    ) -> tuple[list[float], ReferenceName, int]:
         """Against MLX's results or, where those are not the only right ones, against others that are."""
         expectation = self.reference[trial]
         wanted, source, flips = expectation.values, expectation.source, 0

@@ -17,7 +17,7 @@ from mlxbridge.precision.flow import multiplications
 from mlxbridge.precision.ranges import Range, measured
 from mlxbridge.precision.steepness import operand_size, steep_nodes
 from mlxbridge.runtime.draft import Draft
-from mlxbridge.runtime.report import ROUGHLY, Source
+from mlxbridge.runtime.report import ROUGHLY, ReferenceName
 from mlxbridge.runtime.verification.trials import Inputs, Trial
 
 Results = list[np.ndarray]
@@ -98,7 +98,7 @@ class Expectation:
         return None
 
     @cached_property
-    def source(self) -> Source:
+    def source(self) -> ReferenceName:
         """MLX's products on a Linux CPU are a hundred times slower than the graph's."""
         is_slow = self._trial.is_probe and self._reference.is_costly and mx.default_device() == mx.cpu
         return "its graph in float32" if is_slow and self._reference.first.is_faithful else "MLX"
