@@ -45,10 +45,7 @@ def test_the_page_shows_the_data_which_has_every_row(script):
     records, report = script("records"), script("report")
     data, page = records.read(), (records.DOCS / "benchmarks.md").read_text(encoding="utf-8")
     assert report.with_tables(page, data) == page
-    for machine in report.machines(data):
-        assert {record.function for record in report.having(data, machine=machine)} == {
-            row.name for row in ROWS
-        }
+    assert {record.function for record in data} == {row.name for row in ROWS}
 
 
 @pytest.mark.parametrize(

@@ -51,17 +51,16 @@ def ratio(record: Record) -> str:
 
 
 def headlines(data: list[Record]) -> Table:
-    yield [
-        "Large inputs",
-        *(f"{machine}: {mode}" for machine in machines(data) for mode in ("eager", "grad")),
-    ]
+    """For the machines on which all of them have been timed."""
+    timed = [m for m in machines(data) if all(having(data, machine=m, function=f) for f in HEADLINES)]
+    columns = [(machine, mode) for machine in timed for mode in ("eager", "grad")]
+    yield ["Large inputs", *(f"{machine}: {mode}" for machine, mode in columns)]
     for function in HEADLINES:
         line = [label(function)]
-        for machine in machines(data):
-            for mode in ("eager", "grad"):
-                (record,) = having(data, machine=machine, function=function, size="large", mode=mode)
-                against = f", {ratio(record)} {record.best.partition(',')[0]}" if record.best else ""
-                line.append(f"{figure(record.ms)} ms{against}")
+        for machine, mode in columns:
+            (record,) = having(data, machine=machine, function=function, size="large", mode=mode)
+            against = f", {ratio(record)} {record.best.partition(',')[0]}" if record.best else ""
+            line.append(f"{figure(record.ms)} ms{against}")
         yield line
 
 
