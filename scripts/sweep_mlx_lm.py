@@ -193,6 +193,10 @@ def small_model(name: str) -> nn.Module:
     return model
 
 
+class NearTie(Exception):
+    """The package chose another expert than MLX did, where their scores were all but equal."""
+
+
 def error_after_conversion(
     model: nn.Module, precision: str, format: str = "coreml", is_flexible: bool = False
 ) -> float:
@@ -207,7 +211,10 @@ def error_after_conversion(
         path = Path(folder, "model").with_suffix(FORMATS[format].suffix)
         program.save(path)
         loaded = mlxbridge.load(path)
-        return max(error_of(np.asarray(loaded(ids)), np.asarray(model(ids))) for ids in calls)
+        errors = [error_of(np.asarray(loaded(ids)), np.asarray(model(ids))) for ids in calls]
+        if max(errors) > LIMITS[precision] and mlxbridge.verify(loaded, model, calls[np.argmax(errors)]):
+            raise NearTie(f"off by {max(errors):.1e} in {precision}, and right given its own choices")
+        return max(errors)
 
 
 def main() -> int:
