@@ -285,3 +285,22 @@ def test_the_share_in_float16_tells_layers_of_one_name_apart(tmp_path):
     program = mlxbridge.convert(fn, Flexible(normal(5, 8), {0: (1, 50)}))
     later = mlxbridge.verify(saved(program, tmp_path), fn, normal(9, 8))
     assert program.report.float16_share == later.float16_share == 24 / (8 + 24)
+
+
+@pytest.mark.slow
+def test_verify_finds_ties_and_faults_at_a_size_that_has_other_ops(tmp_path):
+    router, experts = normal(8, 4), normal(4, 9)
+
+    def fn(x, last=mx.tanh):
+        x = mx.pad(x, ((0, 1), (0, 0)))[:-1] if len(x) > 3000 else x
+        return last(experts[(mx.tanh(x) @ router).argmax(-1)])
+
+    program = saved(mlxbridge.convert(fn, Flexible(normal(9, 8), {0: (1, 20_000)})), tmp_path)
+    reports = [mlxbridge.verify(program, fn, normal(size, 8)) for size in (*range(2990, 3000), 19_999)]
+    assert (
+        all(reports)
+        and reports[-1].comparisons[0].flips
+        and sum(r.comparisons[0].flips for r in reports[:-1])
+    )
+    wrong = mlxbridge.verify(program, lambda x: fn(x, mx.sin), normal(7, 8))
+    assert wrong.first_divergence.op == "Sin"

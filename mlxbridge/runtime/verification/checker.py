@@ -1,7 +1,7 @@
 """Compares a function's results with the reference's, one trial at a time, and writes the report."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
@@ -11,7 +11,7 @@ from mlxbridge.accuracy import RESOLUTION, error_of, scales_of
 from mlxbridge.errors import PackageError
 from mlxbridge.files import size_of
 from mlxbridge.formats import Workload
-from mlxbridge.graph import Node, Value
+from mlxbridge.graph import Value
 from mlxbridge.lowering import Origin
 from mlxbridge.precision.ranges import SMALLEST_NORMAL, peak
 from mlxbridge.runtime.draft import Draft
@@ -19,6 +19,7 @@ from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.options import Metric
 from mlxbridge.runtime.plan import PackageSegment
 from mlxbridge.runtime.report import ROUGHLY, Comparison, Loss, ReferenceName, Report
+from mlxbridge.runtime.verification.origins import numbers_in
 from mlxbridge.runtime.verification.reference import Reference, Results
 from mlxbridge.runtime.verification.trials import Trial, examples
 
@@ -60,7 +61,6 @@ class Checker:
         self.reference: Reference = Reference(draft, like.reference if like else None)
         self.examples = examples(draft.call)
         self.skipped: dict[str, str] = like.skipped if like else {}
-        self._choices = _paired(like.draft.choices, draft.choices) if like else draft.choices
         first = like.reference.first if like else self.reference[self.examples[0]]
         if draft.call.signature.labels and (first.values[0].min() < 0 or first.values[0].max() > 1 + 1e-2):
             raise ValueError(
@@ -112,14 +112,15 @@ class Checker:
         return Outcome(comparison, strain, distance, *labels)
 
     def _run(self, function: Function, trial: Trial) -> _Run:
-        run = _Run()
+        run, choices = _Run(), self.draft.choices
+        numbers = numbers_in(self.draft.graph, function) if choices else {}
 
         def watch(origin: Origin, result: np.ndarray) -> None:
-            if origin.node in self._choices:
-                run.picks[self._choices[origin.node].output] = result
+            if node := choices.get(numbers.get(origin.node, -1)):
+                run.picks[node.output] = result
 
         def run_package(segment: PackageSegment, inputs: Sequence[mx.array]) -> list[mx.array]:
-            outputs, overflow = segment.examine(inputs, watch if self.draft.choices else None)
+            outputs, overflow = segment.examine(inputs, watch if choices else None)
             run.overflow = run.overflow or overflow
             return outputs
 
@@ -241,14 +242,6 @@ class Checker:
             compute_units=units,
             ranges=ranges,
         )
-
-
-def _paired(written: Mapping[int, Node], own: Mapping[int, Node]) -> dict[int, Node]:
-    """By the numbers of the one graph, the choices of the other that have the same names and turns."""
-    queues: dict[str, list[Node]] = {}
-    for node in own.values():
-        queues.setdefault(str(node), []).append(node)
-    return {number: queue.pop(0) for number, node in written.items() if (queue := queues.get(str(node)))}
 
 
 def _named(function: Function) -> dict[str, str]:

@@ -17,6 +17,7 @@ from mlxbridge.runtime.draft import Draft
 from mlxbridge.runtime.function import Function
 from mlxbridge.runtime.plan import PackageSegment
 from mlxbridge.runtime.report import Divergence
+from mlxbridge.runtime.verification.origins import numbers_in
 
 # A package computes some values a little later than the graph does.
 _LOOK_BACK = 64
@@ -33,6 +34,7 @@ def first_divergence(
     found: list[Divergence] = []
     # In a package, masks are finite, and the rows of scores may be shifted.
     unlike = scores(draft.graph)
+    numbers = numbers_in(draft.graph, function)
 
     def compare(expected: _Recent, origin: Origin, result: np.ndarray) -> None:
         step = expected.take(origin.node)
@@ -46,7 +48,12 @@ def first_divergence(
 
     def run_package(segment: PackageSegment, operands: Sequence[mx.array]) -> list[mx.array]:
         expected = _Recent(steps(draft.graph, inputs, run_precisely))
-        return segment.examine(operands, lambda origin, result: compare(expected, origin, result))[0]
+
+        def watch(origin: Origin, result: np.ndarray) -> None:
+            if origin.node in numbers:
+                compare(expected, origin._replace(node=numbers[origin.node]), result)
+
+        return segment.examine(operands, watch)[0]
 
     with suppress(_Diverged, PackageError, IndexError):
         expected = _Recent(steps(draft.graph, inputs, run_precisely))
