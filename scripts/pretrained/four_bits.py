@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 import warnings
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import mlx.core as mx
@@ -52,12 +53,13 @@ def smollm2():
     expected = chances(model)
     with tempfile.TemporaryDirectory() as folder:
         mlx_lm.convert(str(model.folder), f"{folder}/mlx", quantize=True)
-        own = row("MLX's four bits", load_model(f"{folder}/mlx"), size_of(f"{folder}/mlx/model.safetensors"))
+        size = Path(folder, "mlx/model.safetensors").stat().st_size
+        own = row("MLX's four bits", load_model(f"{folder}/mlx"), size)
         start, cpu_start = time.perf_counter(), time.process_time()
         convert_logits(model, [LENGTH], compression="palette4").save(f"{folder}/m.mlpackage")
         seconds = time.perf_counter() - start
         print(f"Converted and verified in {seconds:.0f} s ({time.process_time() - cpu_start:.0f} s of CPU)")
-        size = size_of(f"{folder}/m.mlpackage")
+        size = size_of(Path(folder, "m.mlpackage"))
         ours = row("palette4", mlxbridge.load(f"{folder}/m.mlpackage"), size)
     return size <= 80e6 and ours <= own / 2 and seconds < 600
 
