@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+import pytest
 import scipy.signal
 from parity import assert_close, on_path, wide
 
@@ -53,6 +54,7 @@ def builds():
     return sum(len(kernel._builds) for kernel in gc.get_objects() if type(kernel) is Kernel)
 
 
+@pytest.mark.slow
 def test_ten_thousand_calls_over_a_thousand_shapes(monkeypatch):
     monkeypatch.setattr(builtin, "MAX_SPECIALISATIONS", 2)  # the same bound, in fewer seconds
 
@@ -87,6 +89,7 @@ def test_ten_thousand_calls_over_a_thousand_shapes(monkeypatch):
     assert memory_later - memory < 1 << 20
 
 
+@pytest.mark.slow
 def test_a_chain_of_a_hundred_thousand_nodes_converts_and_runs():
     def chain(x):
         for _ in range(50_000):

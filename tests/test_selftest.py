@@ -25,6 +25,7 @@ def test_every_public_function_has_a_row():
     assert {row.function for row in ROWS} == public - takes_no_arrays
 
 
+@pytest.mark.slow
 def test_the_rows_launch_every_kernel():
     with mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launches:
         for path in ("cpu", "emulator"):

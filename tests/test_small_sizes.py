@@ -44,6 +44,7 @@ def cases(n):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "dtype", "limit"),
     [

@@ -35,6 +35,7 @@ def run_processes(count):
     return [process.communicate()[0].strip() for process in processes]
 
 
+@pytest.mark.slow
 def test_concurrent_processes_then_a_corrupt_entry(folder):
     assert run_processes(3) == [b"42"] * 3
     assert folder.stat().st_mode & 0o777 == 0o700

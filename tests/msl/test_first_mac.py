@@ -121,6 +121,7 @@ def test_make_says_how_to_get_a_python(make, tmp_path):
     assert not (tmp_path / ".venv").exists()
 
 
+@pytest.mark.slow
 def test_make_finds_a_supported_python_and_replaces_a_bad_venv(make, tmp_path):
     script(tmp_path / "bin/python3.12", f'exec "{sys.executable}" "$@"')
     venv = tmp_path / ".venv"

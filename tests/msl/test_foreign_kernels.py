@@ -105,6 +105,7 @@ def check(row, path):
         assert_close(result, reference, row.tolerance, f"result {i}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["emulator", "cuda", "metal"])
 @pytest.mark.parametrize("module", MODULES)
 def test_kernels_match_their_plain_forms(module, path, launched):

@@ -70,6 +70,7 @@ def test_layer(name):
             assert_close(y, wide(e), limit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["llama", "gemma2", "gpt2", "gpt_oss", "deepseek_v3", "mamba2", "qwen3_next"]
 )

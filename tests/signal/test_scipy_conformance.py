@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[2] / "scripts" / "scipy_conformance.py"
 
 
+@pytest.mark.slow
 def test_a_sample_of_scipys_own_tests():
     # Three cases in four belong to test_real_manylens.
     command = [sys.executable, SCRIPT, "--sample", "9", "-k", "not manylens"]

@@ -162,6 +162,7 @@ def test_a_very_slow_decay_gathers_no_rounding(path):
         assert_close(state[0, :, 0, 0], np.exp(1e5 * np.float64(rates)), 5e-5 if path == "portable" else 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["emulator", "cuda", "metal"])
 def test_a_long_narrow_scan_takes_spans_of_time_side_by_side(path, monkeypatch):
     monkeypatch.setattr("mlxbridge.ssm.scan._SPAN", 8)
@@ -293,6 +294,7 @@ def test_convolutions_outside_the_kernels_range(taps):
     assert_all_close(ssm.causal_conv1d(*inputs), reference.causal_conv1d(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "inputs", "states"),
     [

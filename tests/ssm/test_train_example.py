@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_mamba.py"
 
 
+@pytest.mark.slow
 def test_two_ranks_on_loopback_learn_the_same_weights():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

@@ -6,6 +6,7 @@ import pytest
 EXAMPLE = Path(__file__).parents[2] / "examples" / "stream_heartbeats.py"
 
 
+@pytest.mark.slow
 def test_the_saved_detector_finds_the_beats_of_an_unseen_minute(tmp_path):
     pytest.importorskip("sleepecg")
     scores = runpy.run_path(str(EXAMPLE))["main"](tmp_path)
