@@ -1,6 +1,7 @@
 """The files that are written, as coremltools reads them."""
 
 import importlib
+import json
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import mlxbridge
 from mlxbridge.capture import trace
 from mlxbridge.coreml.runner import open_model
 from mlxbridge.coreml.tools import import_coremltools
@@ -110,3 +112,17 @@ def test_a_deep_graph_needs_no_recursion(tmp_path, step):
     written(tmp_path / "m.mlpackage", main=entry(trace(deep, x), ["x"], ["y"]))
     result = open_model(tmp_path / "m.mlpackage").predict({"x": np.asarray(x)})["y"]
     np.testing.assert_array_equal(result, deep(x))
+
+
+def test_the_manifest_lists_its_items_as_coremltools_does(tmp_path):
+    def items(package):
+        entries = json.loads((package / "Manifest.json").read_text())["itemInfoEntries"]
+        return sorted(entries.values(), key=lambda item: item["name"])
+
+    ours, theirs = tmp_path / "ours.mlpackage", tmp_path / "theirs.mlpackage"
+    weight = mx.arange(64.0).reshape(8, 8)
+    mlxbridge.convert(lambda x: x @ weight, mx.ones(8), verify=False).save(ours)
+    models = import_coremltools().models
+    model = models.MLModel(str(ours), skip_model_load=True)
+    models.MLModel(model.get_spec(), weights_dir=model.weights_dir, skip_model_load=True).save(str(theirs))
+    assert items(ours) == items(theirs)

@@ -90,7 +90,7 @@ def _description(model: Any, name: str, is_plain: bool) -> Any:
 def _manifest() -> dict[str, Any]:
     items = {
         _MODEL_FILE: "CoreML Model Specification",
-        str(Path(WEIGHT_FILE).parent): "CoreML Model WeightStore",
+        str(Path(WEIGHT_FILE).parent): "CoreML Model Weights",
     }
     entries = {
         str(uuid.uuid4()): {"author": _AUTHOR, "description": text, "name": name, "path": f"{_AUTHOR}/{name}"}
