@@ -22,8 +22,8 @@ Findings = dict[str, tuple[dict[str, Any], str]]  # by function: the facts, with
 
 _TOKENS, _MIN_AGREEMENT = 256, 97
 _MOST_TOKENS = 1 << 20
-# On another text, compression may cause this many times the divergence that was measured; and float16 this.
-_SPREAD, _LEAST_DIVERGENCE = 2.5, 0.01
+# Float16 alone may cause this much.
+_LEAST_DIVERGENCE = 0.01
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -81,6 +81,7 @@ def _language_model(program: "Program", options: Namespace, stage: Callable[[str
     from mlxbridge.cli.language import load_language_model, read_text
     from mlxbridge.lm.agreement import DIVERGENCE_KEY, top1_agreement
     from mlxbridge.lm.samples import FOR_CHECKING, sample_ids
+    from mlxbridge.runtime.options import LOSS_MARGIN
     from mlxbridge.runtime.report import RUNNERS
 
     tokens = options.tokens or _TOKENS
@@ -92,7 +93,7 @@ def _language_model(program: "Program", options: Namespace, stage: Callable[[str
     findings = {}
     for name, found in top1_agreement(program, model, ids[:tokens]).items():
         if options.min_agreement is None and DIVERGENCE_KEY in program.metadata:
-            allowed = max(_SPREAD * float(program.metadata[DIVERGENCE_KEY]), _LEAST_DIVERGENCE)
+            allowed = max(LOSS_MARGIN * float(program.metadata[DIVERGENCE_KEY]), _LEAST_DIVERGENCE)
             ok = found.divergence <= allowed
             verdict = (
                 f". The KL divergence is {found.divergence:.2g}, {'within' if ok else 'past'} the "

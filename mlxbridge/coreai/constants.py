@@ -5,12 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 import xxhash
 
-from mlxbridge.coreai.ops import DTYPES, Value, ai
+from mlxbridge.coreai.ops import Value, ai
 from mlxbridge.coreai.vocabulary import narrow_codes
 from mlxbridge.formats import Compression, WeightReport
 from mlxbridge.lowering import Lowered, expr
 from mlxbridge.lowering.expr import Var
-from mlxbridge.weights.blobs import Blob
+from mlxbridge.weights.blobs import NUMPY_TYPES, Blob
 from mlxbridge.weights.encodings import PALETTE, Encoding, dense, encoding_of
 
 
@@ -41,7 +41,7 @@ class Constants:
         before = self._stored_bytes
         value = self._expanded(encoding)
         if added := self._stored_bytes - before:
-            self._saved_bytes += x.size * np.dtype(DTYPES[x.dtype]).itemsize - added
+            self._saved_bytes += x.size * np.dtype(NUMPY_TYPES[x.dtype]).itemsize - added
         self._error = max(self._error, encoding.error)
         return value
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from mlxbridge.coreai.asset import Asset
-from mlxbridge.coreai.ops import DTYPES, OPS, Value, ai
+from mlxbridge.coreai.ops import OPS, Value, ai
 from mlxbridge.coreai.runner import RunningFunction
 from mlxbridge.coreai.workload import elements, longest
 from mlxbridge.coreai.writer import write_asset
 from mlxbridge.formats import Arrays, ComputeUnits, Entry, Source, Watch, overflow_limit, overflow_reason
 from mlxbridge.lowering import Lowered, expr
 from mlxbridge.lowering.expr import Var
+from mlxbridge.weights.blobs import NUMPY_TYPES
 
 # A function whose nodes have more results than this shows only its choices.
 _MOST_SHOWN = 1 << 26
@@ -23,7 +24,7 @@ _MOST_SHOWN = 1 << 26
 def _widened_matmul(result: Var, x: Value, y: Value, **params: Any) -> Value:
     """Operands and results are rounded as before, but the sums are float32."""
     product = OPS["matmul"](result, ai.cast(x, np.float32), ai.cast(y, np.float32), **params)
-    return ai.cast(product, DTYPES[result.dtype])
+    return ai.cast(product, NUMPY_TYPES[result.dtype])
 
 
 def _peak(result: Var, x: Value) -> Value:

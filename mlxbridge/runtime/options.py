@@ -10,6 +10,8 @@ Progress = Callable[[str], object]
 
 # The largest error that verification accepts by default.
 TOLERANCES = {"float16": 1e-2, "float32": 1e-3}
+# A later verification, on other inputs, may find this many times the loss that was measured.
+LOSS_MARGIN = 2.5
 
 
 def check_option(name: str, value: object, literal: Any) -> None:

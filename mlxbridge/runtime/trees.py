@@ -14,6 +14,7 @@ from anyascii import anyascii
 
 from mlxbridge.arrays import dtype_name, dtype_named
 from mlxbridge.errors import ConversionError
+from mlxbridge.formats import fits
 from mlxbridge.graph.storage import shape_from
 from mlxbridge.pixels import is_picture, pixels_of
 from mlxbridge.runtime.wrappers import Extent, Flexible, Image
@@ -68,13 +69,7 @@ class Spec:
         return array
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
-        if self.shape is None or shape == self.shape:
-            return True
-        if len(shape) != len(self.shape) or any(
-            n not in (None, m) for n, m in zip(self.shape, shape, strict=True)
-        ):
-            return False
-        return all(shape[axis] in extent for axis, extent in self.extents)
+        return fits(shape, self.shape) and all(shape[axis] in extent for axis, extent in self.extents)
 
     def _from_host(self, host: np.ndarray) -> mx.array:
         array = mx.array(host)

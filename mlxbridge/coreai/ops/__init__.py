@@ -5,6 +5,6 @@ than name an op, because the runtime crashes on some values or the compiler chan
 """
 
 from mlxbridge.coreai.ops import elementwise, indexing, products, reductions  # noqa: F401
-from mlxbridge.coreai.ops.table import DTYPES, OPS, Value, ai, type_of
+from mlxbridge.coreai.ops.table import OPS, Value, ai, type_of
 
-__all__ = ["DTYPES", "OPS", "Value", "ai", "type_of"]
+__all__ = ["OPS", "Value", "ai", "type_of"]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from mlxbridge.coreai.ops.table import (
-    DTYPES,
     OPS,
     Value,
     add,
@@ -19,12 +18,13 @@ from mlxbridge.coreai.ops.table import (
     writes,
 )
 from mlxbridge.lowering.expr import Var
+from mlxbridge.weights.blobs import NUMPY_TYPES
 
 
 def _floor(result: Var, x: Value) -> Value:
     """Core AI's own way, a floor division by one, turns infinities into NaN."""
     nearest = ai.round_(x)
-    return sub(nearest, ai.cast(greater(nearest, x), DTYPES[result.dtype]))
+    return sub(nearest, ai.cast(greater(nearest, x), NUMPY_TYPES[result.dtype]))
 
 
 def _ceil(result: Var, x: Value) -> Value:
@@ -111,7 +111,7 @@ def _cast(result: Var, x: Value, dtype: str) -> Value:
     """The compiler merges a cast to an integer with the casts around it, and loses the rounding."""
     if result.x.is_float and dtype == "int32":
         x = sub(x, ai.broadcasting_modulo(x, number(1, result.x)))
-    return ai.cast(x, DTYPES[dtype])
+    return ai.cast(x, NUMPY_TYPES[dtype])
 
 
 @writes("floor_div")

@@ -8,13 +8,13 @@ import numpy as np
 from mlxbridge.coreai.library import authoring
 from mlxbridge.coreai.vocabulary import may_overflow
 from mlxbridge.lowering.expr import Var
+from mlxbridge.weights.blobs import NUMPY_TYPES
 
 ai = authoring()
 # A tensor in the graph that is being written, or a NumPy array, which an op takes as a constant.
 Value: TypeAlias = Any
 Rule = Callable[..., Value]
 
-DTYPES = {"bool": np.bool_, "fp16": np.float16, "fp32": np.float32, "int32": np.int32}
 OPS: dict[str, Rule] = {}
 _LONGEST_VARYING = 1 << 28
 
@@ -31,7 +31,7 @@ def writes(*ops: str) -> Callable[[Rule], Rule]:
 
 
 def number(value: float, like: Var) -> np.ndarray:
-    return np.array(value, DTYPES[like.dtype])
+    return np.array(value, NUMPY_TYPES[like.dtype])
 
 
 def signed(values: Any) -> Value:
@@ -44,7 +44,7 @@ def unsigned(values: Any) -> Value:
 
 
 def type_of(shape: Sequence[int | None], dtype: str, name: str | None = None) -> Any:
-    return ai.TensorType([-1 if size is None else size for size in shape], DTYPES[dtype], name)
+    return ai.TensorType([-1 if size is None else size for size in shape], NUMPY_TYPES[dtype], name)
 
 
 def sizes_of(x: Value) -> Value:

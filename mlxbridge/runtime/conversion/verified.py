@@ -12,7 +12,7 @@ from mlxbridge.runtime.conversion.flexible import OtherSizes
 from mlxbridge.runtime.conversion.tuning import Tuner
 from mlxbridge.runtime.draft import Draft
 from mlxbridge.runtime.function import Function
-from mlxbridge.runtime.options import TOLERANCES, Metric, Progress
+from mlxbridge.runtime.options import LOSS_MARGIN, TOLERANCES, Metric, Progress
 from mlxbridge.runtime.program import Program
 from mlxbridge.runtime.report import Loss, Report, joint_runner
 from mlxbridge.runtime.verification.checker import Checker, Outcome
@@ -20,8 +20,6 @@ from mlxbridge.runtime.verification.divergence import first_divergence
 
 # Compression loses accuracy on request, so by default only a result that is lost altogether is refused.
 LOSSY_TOLERANCE = 0.5
-# A later verification, on other inputs, may find this many times the error that was measured.
-_SPREAD = 2.5
 # A float16 model need be no more accurate than it is in MLX, unless it is this far off there.
 _ROUGHEST = 0.1
 
@@ -72,7 +70,7 @@ def verified(
     for name, function in program.functions.items():
         if metric or function.is_lossy:
             # What a later verification, which has no metric, is to hold the function to.
-            measured = _SPREAD * max((outcome.distance for outcome in outcomes[name]), default=0)
+            measured = LOSS_MARGIN * max((outcome.distance for outcome in outcomes[name]), default=0)
             ceiling = measured if metric else settings.tolerance
             function.tolerance = max(TOLERANCES[settings.precision], min(measured, ceiling))
     reports |= {name: others.noted_in(reports[name]) for name, others in sizes.items()}
