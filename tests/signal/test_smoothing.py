@@ -17,9 +17,9 @@ from mlxbridge import signal
             "long window", lambda s, x: s.savgol_filter(x, 601, 4), noise((2, 3000)), paths=["cpu", "coreml"]
         ),
         both(
-            "several tiles", lambda s, x: s.savgol_filter(x, 160, 2), noise((2, 3500)), ops=["between_edges"]
+            "several tiles", lambda s, x: s.savgol_filter(x, 160, 2), noise((2, 3500)), ops=["savgol_filter"]
         ),
-        both("nothing but edges", lambda s, x: s.savgol_filter(x, 2, 1), noise(2), ops=["between_edges"]),
+        both("nothing but edges", lambda s, x: s.savgol_filter(x, 2, 1), noise(2), ops=["savgol_filter"]),
         both("one sample", lambda s, x: s.savgol_filter(x, 1, 0), noise(5)),
         both(
             "constant",

@@ -15,6 +15,7 @@ from mlxbridge.msl import CannotLaunch, Kernel, Target
 from mlxbridge.op import Arrays, Op, Operands
 from mlxbridge.signal.coefficients import Frozen, Values, holds_complex
 from mlxbridge.signal.extension import excerpt
+from mlxbridge.signal.fir.sliding import MOST_TAPS, slide
 from mlxbridge.signal.rows import by_parts
 from mlxbridge.signal.spectral.frames import frame
 
@@ -145,9 +146,19 @@ def _windows(x: mx.array, starts: np.ndarray, width: int, hop: int, blocks: int)
     return take(lines, mx.array(columns), axis=1).swapaxes(0, 1)
 
 
+@cached
+def _flipped(fixed: Frozen | None) -> mx.array:
+    assert fixed is not None
+    return as_float(fixed.thaw()[::-1], "h")
+
+
 def _launch(
     target: Target, x: mx.array, taps: mx.array | None, *, fixed: Frozen | None, rate: Rate
 ) -> Arrays:
+    reach = _reach(taps, fixed, rate)
+    if rate.up == rate.down == 1 and reach <= MOST_TAPS:
+        flipped = _flipped(fixed) if taps is None else taps[::-1]
+        return (slide(target, x, flipped, reach - 1 - rate.offset, rate.size),)
     block, hop = _block(rate, _STRIP)
     bank, band = _bank(taps, fixed, rate, block, _STRIP)
     held, columns = _GEOMETRY[target]
@@ -157,7 +168,7 @@ def _launch(
         raise CannotLaunch("the kernel counts blocks in 32 bits")
     outputs = _KERNEL(
         target,
-        [x, bank, band.firsts, integers(rate.size, block, hop, _reach(taps, fixed, rate))],
+        [x, bank, band.firsts, integers(rate.size, block, hop, reach)],
         [((x.shape[0], rate.size), mx.float32)],
         groups=(ceil_div(lines, held * lanes) * bank.shape[0], 1, 1),
         threads=32,

@@ -4,30 +4,32 @@ from __future__ import annotations
 
 from math import isfinite
 from operator import index
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from mlxbridge.arrays import ArrayLike, as_float, ceil_div
+from mlxbridge.arrays import ArrayLike, as_float
 from mlxbridge.common.entry import entry_point
 from mlxbridge.common.limits import at_most
 from mlxbridge.common.sums import long_sum
-from mlxbridge.common.tables import cached, integers
-from mlxbridge.msl import Kernel, Target
+from mlxbridge.common.tables import cached
+from mlxbridge.msl import Target
 from mlxbridge.op import Arrays, Op
-from mlxbridge.signal.coefficients import Frozen
 from mlxbridge.signal.extension import extend
 from mlxbridge.signal.fir.convolution import oaconvolve
-from mlxbridge.signal.fir.polyphase import Rate, polyphase
+from mlxbridge.signal.fir.sliding import MOST_TAPS, slide
 from mlxbridge.signal.rows import is_complex, signal_rows
 
 _MODES = {"mirror": "reflect", "constant": "constant", "nearest": "edge", "wrap": "wrap"}
 _MAX_WINDOW, _MAX_ORDER = 1 << 18, 32
 
-_KERNEL = Kernel("signal/fir/between_edges", inputs=("x", "taps", "lead", "first", "last"), outputs=("y",))
-_MOST_TAPS = 160  # more are quicker by FFT
-_THREADS, _TILE = 128, 1152
+
+class _Fit(NamedTuple):
+    length: int
+    order: int
+    deriv: int
+    delta: float
 
 
 @entry_point("x", "cval")
@@ -74,72 +76,71 @@ def savgol_filter(
         raise ValueError("If mode is 'interp', window_length must be less than or equal to the size of x.")
     if rows.size == 0:
         return restore(rows)
-    taps, fit, first_values, last_values = _tables(length, polyorder, min(deriv, polyorder + 1), float(delta))
-    half = length // 2
+    fit = _Fit(length, polyorder, min(deriv, polyorder + 1), float(delta))
     if mode != "interp":
-        extended = extend(rows, length - 1 - half, half, _MODES[mode], cval)
-        return restore(oaconvolve(extended, taps, "valid", axes=1))
-    ends = mx.stack([rows[:, :length], rows[:, -length:]], axis=1)
-    # Sums of products, since a GPU's matrix units would round an offset that has to cancel.
-    polynomials = long_sum(ends[:, :, None] * fit)[..., None]
-    first = (polynomials[:, 0] * first_values).sum(axis=1)
-    last = (polynomials[:, 1] * last_values).sum(axis=1)
-    if is_complex(rows) or not 1 < length <= _MOST_TAPS:
-        return restore(_between_edges(rows, first, last, taps=Frozen.of(taps))[0])
-    return restore(_OP(rows, first, last, taps=Frozen.of(taps))[0])
+        extended = extend(rows, (length - 1) // 2, length // 2, _MODES[mode], cval)
+        return restore(oaconvolve(extended, _tables(fit)[0], "valid", axes=1))
+    has_kernel = not is_complex(rows) and 1 < length <= MOST_TAPS
+    return restore((_OP if has_kernel else _portable)(rows, fit=fit)[0])
 
 
 @cached
-def _tables(
-    length: int, order: int, deriv: int, delta: float
-) -> tuple[np.ndarray, mx.array, mx.array, mx.array]:
-    """The taps; the orthonormal polynomials on a window; and their derivatives on its two halves."""
+def _tables(fit: _Fit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The taps; the orthonormal polynomials on a window; and their derivatives there."""
     from numpy.polynomial import legendre
 
+    length, order, deriv, delta = fit
     scale = max(length - 1, 1) / 2
     places = np.arange(length) / scale - 1
     basis, triangle = np.linalg.qr(legendre.legvander(places, order))
     derivatives = legendre.legder(np.linalg.inv(triangle), deriv, scl=1 / (scale * delta) if deriv else 1)
     taps = (basis @ legendre.legval(0, derivatives))[None, ::-1]
-    values = legendre.legval(places, derivatives)
-    half = length // 2
-    halves = values[:, :half], values[:, length - half :]
-    first, last = (as_float(part, "delta") for part in halves)
-    return taps, as_float(basis.T, "window_length"), first, last
+    return taps, basis.T, legendre.legval(places, derivatives)
 
 
-def _between_edges(x: mx.array, first: mx.array, last: mx.array, *, taps: Frozen) -> Arrays:
-    """The filtered rows, with `first` and `last` in place of the outputs near their ends."""
-    middle = oaconvolve(x, taps.thaw(), "valid", axes=1)[:, 1 - taps.shape[1] % 2 :]
+@cached
+def _polynomials(fit: _Fit) -> Arrays:
+    """The polynomials, and their derivatives on a window's two halves."""
+    (_, basis, values), half = _tables(fit), fit.length // 2
+    return tuple(
+        as_float(table, "delta") for table in (basis, values[:, :half], values[:, fit.length - half :])
+    )
+
+
+def _portable(x: mx.array, *, fit: _Fit) -> Arrays:
+    basis, first_values, last_values = _polynomials(fit)
+    ends = mx.stack([x[:, : fit.length], x[:, -fit.length :]], axis=1)
+    # Sums of products, since a GPU's matrix units would round an offset that has to cancel.
+    polynomials = long_sum(ends[:, :, None] * basis)[..., None]
+    first = (polynomials[:, 0] * first_values).sum(axis=1)
+    last = (polynomials[:, 1] * last_values).sum(axis=1)
+    middle = oaconvolve(x, _tables(fit)[0], "valid", axes=1)[:, 1 - fit.length % 2 :]
     return (mx.concatenate([first, middle, last], axis=1),)
 
 
 @cached
-def _reversed(taps: Frozen) -> mx.array:
-    return as_float(taps.thaw()[0, ::-1], "taps")
+def _taps_and_edges(fit: _Fit, samples: int, transposed: bool) -> Arrays:
+    """As `slide` takes them. The edges are corners of the matrix that a row of `samples` is multiplied by."""
+    (taps,), basis, values = _tables(fit)
+    length, half = fit.length, fit.length // 2
+    matrix, near_end = np.zeros((samples, samples)), basis.T @ values
+    for i in range(half, samples - half):
+        matrix[i + half + 1 - length : i + half + 1, i] = taps[::-1]
+    matrix[:length, :half], matrix[-length:, -half:] = near_end[:, :half], near_end[:, -half:]
+    reach, edge = (2 * length, length) if transposed else (length, half)
+    matrix, taps = (matrix.T, taps) if transposed else (matrix, taps[::-1])
+    edges = np.stack([matrix[:reach, :edge], matrix[-reach:, -edge:]])
+    return as_float(taps, "delta"), as_float(edges, "delta")
 
 
-def _launch(target: Target, x: mx.array, first: mx.array, last: mx.array, *, taps: Frozen) -> Arrays:
-    # A GPU's threads take an odd number of outputs each, so that they read from different banks.
-    template = {"TILE": _TILE, "MOST_TAPS": _MOST_TAPS, "EACH": 32 if target == "cpu" else _TILE // _THREADS}
-    (y,) = _KERNEL(
-        target,
-        [x, _reversed(taps), integers((taps.shape[1] - 1) // 2), first, last],
-        [(x.shape, mx.float32)],
-        groups=(len(x) * ceil_div(x.shape[1], _TILE), 1, 1),
-        threads=_THREADS,
-        template=template,
-    )
-    return (y,)
+def _launch(target: Target, x: mx.array, *, fit: _Fit, transposed: bool = False) -> Arrays:
+    taps, edges = _taps_and_edges(fit, min(x.shape[1], 3 * fit.length), transposed)
+    lead = fit.length // 2 if transposed else (fit.length - 1) // 2
+    return (slide(target, x, taps, lead, x.shape[1], edges),)
 
 
-def _backward(
-    target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays, *, taps: Frozen
-) -> Arrays:
-    (dy,), count = cotangents, taps.shape[1]
-    half = count // 2
-    rate = Rate(1, 1, count % 2 - 1, dy.shape[1])
-    return polyphase(dy[:, half:-half], taps.thaw()[0, ::-1], rate), dy[:, :half], dy[:, -half:]
+def _backward(target: Target, operands: Arrays, cotangents: Arrays, outputs: Arrays, *, fit: _Fit) -> Arrays:
+    return _launch(target, *cotangents, fit=fit, transposed=True)
 
 
-_OP = Op("between_edges", _between_edges, _launch, _backward, batched=(0, 1, 2), replay=True)
+_OP = Op("savgol_filter", _portable, _launch, _backward, batched=(0,), replay=True)
