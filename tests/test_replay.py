@@ -14,6 +14,7 @@ from parity import assert_close, wide
 
 from mlxbridge import features, signal
 from mlxbridge.arrays import as_list
+from mlxbridge.common import tables
 from mlxbridge.internals.tracers import has_values
 from mlxbridge.msl import CannotLaunch, node
 from mlxbridge.msl.replay import replayed
@@ -147,6 +148,20 @@ def test_a_tape_keeps_neither_inputs_nor_large_tables():
         mx.eval(shifted(mx.array(np.zeros(1 << 20, np.float32))))
     mx.synchronize()
     assert mx.get_active_memory() - before < 1 << 20
+
+
+def test_a_large_cached_table_is_replayed_and_freed_with_the_cache(monkeypatch):
+    ramp = tables.cached(lambda size: mx.array(np.arange(size, dtype=np.float32)))
+    shifted, calls = counted(lambda x: x + ramp(1 << 20))
+    for i in range(4):
+        assert shifted(mx.array(i))[-1].item() == i + (1 << 20) - 1
+    assert len(calls) == 2
+    mx.synchronize()
+    before = mx.get_active_memory()
+    monkeypatch.setattr(tables, "BUDGET_BYTES", 0)
+    ramp(1)
+    gc.collect()
+    assert before - mx.get_active_memory() >= 4 << 20
 
 
 def test_a_process_with_tapes_exits_cleanly():

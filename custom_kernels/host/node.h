@@ -192,10 +192,10 @@ MSL_EXPORT void msl_forget_values(const int64_t* objects, int count) {
   }
 }
 
-// Here and below, `objects` holds the inputs and then the outputs. Returns null if the tape would be too large.
-MSL_EXPORT void* msl_record(const int64_t* objects, int inputs, int outputs) {
+// `objects` holds the inputs, the outputs, and here the lent constants. Returns null if the tape would be too large.
+MSL_EXPORT void* msl_record(const int64_t* objects, int inputs, int outputs, int lent) {
   using namespace msl::detail;
-  Tape tape(arrays_in(objects, inputs), arrays_in(objects + inputs, outputs));
+  Tape tape(arrays_in(objects, inputs), arrays_in(objects + inputs, outputs), arrays_in(objects + inputs + outputs, lent));
   return tape.is_whole() ? new Tape(std::move(tape)) : nullptr;
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "mlx/ops.h"
@@ -17,11 +18,13 @@ class Tape {
  public:
   using Arrays = std::vector<mx::array>;
 
-  // Whatever has no primitive and is not among the inputs is a constant.
-  Tape(const Arrays& inputs, const Arrays& outputs) {
+  // Whatever has no primitive and is not among the inputs is a constant. Those in `lent` are alive anyway.
+  Tape(const Arrays& inputs, const Arrays& outputs, const Arrays& lent) {
+    for (const mx::array& x : lent) free_of_charge.insert(x.id());
     for (const mx::array& x : inputs) give_place(x);
     for (const mx::array& y : outputs) results.push_back(place_of(y));
     places = {};
+    free_of_charge = {};
   }
 
   Arrays replay(Arrays values) const {
@@ -82,15 +85,16 @@ class Tape {
       }
     } else {
       step.constant = x;
-      bytes += x.nbytes();
+      bytes += free_of_charge.count(x.id()) ? 0 : x.nbytes();
       give_place(x);
     }
     steps.push_back(std::move(step));
     return places[x.id()];
   }
 
-  std::unordered_map<uintptr_t, int> places;  // only while recording
-  size_t bytes = 0;                           // that it keeps alive
+  std::unordered_map<uintptr_t, int> places;     // only while recording
+  std::unordered_set<uintptr_t> free_of_charge;  // likewise
+  size_t bytes = 0;                              // that it keeps alive
   std::vector<Step> steps;
   std::vector<int> results;
 };

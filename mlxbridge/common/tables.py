@@ -8,12 +8,15 @@ from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
 
+from mlxbridge.msl.replay import lend, recall
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
 # A table can be as long as a signal, so a limit on their number would not bound memory.
 BUDGET_BYTES = 256 << 20
 _OVERHEAD_BYTES = 64 << 10
+_LARGE_BYTES = 256 << 10
 
 _tables: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
 _held_bytes = 0
@@ -54,10 +57,23 @@ def floats(*values: float) -> mx.array:
 
 def _remember(key: Hashable, table: Any) -> None:
     global _held_bytes
-    size = _OVERHEAD_BYTES + sum(part.nbytes for part in (table if isinstance(table, tuple) else (table,)))
+    size = _OVERHEAD_BYTES + sum(part.nbytes for part in _parts(table))
     with _lock:
         if key not in _tables and size <= BUDGET_BYTES:
             _tables[key] = table, size
             _held_bytes += size
+            for part in filter(_is_large, _parts(table)):
+                lend(part)
         while _held_bytes > BUDGET_BYTES:
-            _held_bytes -= _tables.popitem(last=False)[1][1]
+            _, (oldest, freed) = _tables.popitem(last=False)
+            _held_bytes -= freed
+            for part in filter(_is_large, _parts(oldest)):
+                recall(part)
+
+
+def _parts(table: Any) -> tuple[Any, ...]:
+    return table if isinstance(table, tuple) else (table,)
+
+
+def _is_large(part: Any) -> bool:
+    return isinstance(part, mx.array) and part.nbytes > _LARGE_BYTES

@@ -23,6 +23,7 @@ _SCALARS = frozenset({int, float, bool, str, type(None)})
 
 _log: ContextVar[list[Path] | None] = ContextVar("log", default=None)
 _taping: ContextVar[bool] = ContextVar("taping", default=False)
+_lent: dict[int, mx.array] = {}
 
 
 @contextmanager
@@ -77,7 +78,7 @@ class _KindOfCall:
         token = _taping.set(True)
         try:
             with recording() as self.paths:
-                self.tape = Tape(flat, arrays)
+                self.tape = Tape(flat, arrays, list(_lent.values()))
         except Exception:  # it reads values, warns or raises, so it has to run each time
             pass
         finally:
@@ -93,6 +94,17 @@ class _KindOfCall:
 @lru_cache(maxsize=_MOST_KINDS)
 def _kind_of_call(*description: Hashable) -> _KindOfCall:
     return _KindOfCall()
+
+
+def lend(table: mx.array) -> None:
+    """Let tapes hold an array of any size, until `recall`."""
+    _lent[id(table)] = table
+
+
+def recall(table: mx.array) -> None:
+    """Forget every tape, since any of them may hold `table`."""
+    _lent.pop(id(table), None)
+    _kind_of_call.cache_clear()
 
 
 def replayed(function: Callable[..., Any]) -> Callable[..., Any]:

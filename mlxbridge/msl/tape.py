@@ -19,16 +19,18 @@ class Tape:
     """What `function` does to arrays like `examples`.
 
     It is given arrays that have no values and cannot get any, so it raises if it tries to read one.
+    Constants that are among `lent` do not count toward the memory that a tape may keep.
     """
 
-    def __init__(self, function: Callable[..., Arrays], examples: Arrays) -> None:
+    def __init__(self, function: Callable[..., Arrays], examples: Arrays, lent: Arrays) -> None:
         library = connected_library()
         inputs = [alias(x) for x in examples]
         library.msl_forget_values(_handles(inputs), len(inputs))
         outputs = function(*inputs)
         self._outputs = len(outputs)
         self._replay = library.msl_replay
-        address = library.msl_record(_handles([*inputs, *outputs]), len(inputs), len(outputs))
+        handles = _handles([*inputs, *outputs, *lent])
+        address = library.msl_record(handles, len(inputs), len(outputs), len(lent))
         if not address:
             raise MemoryError("the tape would keep too much alive")
         self._tape = ctypes.c_void_p(address)
