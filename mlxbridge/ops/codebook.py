@@ -16,6 +16,7 @@ from mlxbridge.op import Arrays, Op
 _KERNEL = Kernel("ops/nearest_code", inputs=("x", "codes"), outputs=("indices", "distances"))
 _BEST = Kernel("ops/nearest_share", inputs=("indices", "distances"), outputs=("out",))
 _ROWS = 8
+_NARROW_TILE, _WIDE_TILE = 32, 256
 _ENOUGH_GROUPS = 2048
 _DISTANCES_AT_ONCE = 1 << 20
 
@@ -89,10 +90,12 @@ def _nan_last(x: mx.array) -> mx.array:
 
 def _launch(target: Target, x: mx.array, codebook: mx.array, *, cosine: bool) -> Arrays:
     codes = _columns(codebook, cosine)
-    tile = 256 if codes.shape[1] > 128 else 32
+    row_groups = ceil_div(x.shape[0], _ROWS)
+    # On a GPU, a few rows are sooner done by many groups with few codes each.
+    is_idle = target != "cpu" and row_groups * codes.shape[1] <= _NARROW_TILE * _ENOUGH_GROUPS
+    tile = _NARROW_TILE if is_idle or codes.shape[1] <= _WIDE_TILE // 2 else _WIDE_TILE
     if spare := -codes.shape[1] % tile:
         codes = mx.pad(codes, [(0, 0), (0, spare)], constant_values=mx.nan)
-    row_groups = ceil_div(x.shape[0], _ROWS)
     tiles = codes.shape[1] // tile
     # Few rows cannot fill the device, so then several groups share the codebook between them.
     shares = min(tiles, max((CORES if target == "cpu" else _ENOUGH_GROUPS) // row_groups, 1))
