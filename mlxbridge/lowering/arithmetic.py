@@ -25,6 +25,7 @@ _SAME_IN_MIL = {
     "Cosh": "cosh",
     "Erf": "erf",
     "Exp": "exp",
+    "Gelu": "gelu",
     "Greater": "greater",
     "GreaterEqual": "greater_equal",
     "Less": "less",

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import mlx.core as mx
 
 from mlxbridge.graph import Graph, Value
+from mlxbridge.precision.gelu import with_gelus
 from mlxbridge.precision.masks import scores, with_finite_masks
 from mlxbridge.precision.ranges import Range
 from mlxbridge.precision.scaling import scaled
@@ -37,7 +38,7 @@ def prepared(graph: Graph, precisions: Precisions) -> tuple[Graph, dict[Value, i
         return graph, {}
     # A softmax takes its scores at their true size, and their masks are sized for that.
     unscaled = [*scores(graph), *_joined_with_inputs(graph)]
-    return scaled(with_finite_masks(graph), precisions.ranges, unscaled)
+    return scaled(with_gelus(with_finite_masks(graph), precisions.ranges), precisions.ranges, unscaled)
 
 
 def _joined_with_inputs(graph: Graph) -> list[Value]:

@@ -47,6 +47,10 @@ def scaled(
     return Graph(graph.inputs, scaler.nodes, outputs), {y: e for y, e in scaler.exponents.items() if e}
 
 
+def fits_unscaled(found: Range) -> bool:
+    return found.reach <= _CEILING and found.faintest >= _TOLERABLE
+
+
 def _at_least(largest: float) -> float:
     """The least exponent under which `largest` fits."""
     return math.ceil(math.log2(largest / _CEILING)) if largest else -math.inf

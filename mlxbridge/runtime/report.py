@@ -123,7 +123,7 @@ class Report:
         float16_share, neural_engine_share: Of the multiplications in products; None without any. The second
             is an estimate, which is made only for Core ML.
         crossings: The most changes between float16 and float32 on the way from an input to an output.
-        choices: The argmaxes, top-ks and thresholds that can fall the other way at a near tie.
+        choices: The argmaxes, top-ks, thresholds and sharp softmaxes that can fall the other way at a tie.
         limits: By input, the range outside which a call is refused.
         loss: What lossy compression did, if there was any.
         compute_units: The hardware that gave the results.
@@ -264,8 +264,9 @@ class Report:
         yield from (f"A call is refused unless {name} has {limits}." for name, limits in self.limits.items())
         if self.choices:
             flips = sum(c.flips for c in self.comparisons)
+            seen = f", as {flips} did here" if flips else ""
             yield (
-                f"It makes choices that can fall the other way at a near tie, as {flips} did here: "
+                f"It makes choices that can fall the other way at a near tie{seen}: "
                 f"{_listed(list(dict.fromkeys(self.choices)))}."
             )
 

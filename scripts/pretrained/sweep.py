@@ -20,6 +20,7 @@ import ports
 import samples
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 import mlxbridge
 from mlxbridge import features
@@ -163,6 +164,18 @@ SUBJECTS = {
 }
 
 
+class Rounded(TorchFunctionMode):
+    """PyTorch with the operands and results of its layers rounded to float16, and nothing else."""
+
+    LAYERS = frozenset({"addmm", "conv1d", "conv2d", "layer_norm", "linear"})
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ not in self.LAYERS:
+            return function(*args, **kwargs or {})
+        operands = (x.half().float() if torch.is_tensor(x) else x for x in args)
+        return function(*operands, **kwargs or {}).half().float()
+
+
 def judge(name, count):
     """Prints one row, and returns whether the model met its targets."""
     subject = SUBJECTS[name](count + 1)
@@ -172,18 +185,22 @@ def judge(name, count):
     program = mlxbridge.convert(subject.function, *example, **subject.options)
     seconds, report = time.perf_counter() - start, program.report
     print(report)
-    errors, changed = [], 0
+    errors, rounded_errors, changed = [], [], 0
     with tempfile.TemporaryDirectory() as folder:
         program.save(f"{folder}/model.mlpackage")
         loaded = mlxbridge.load(f"{folder}/model.mlpackage")
         for call in others:
             got, want = np.asarray(loaded(*call)), subject.original(*map(torch.from_numpy, call)).numpy()
             errors.append(error_of(got, want, scales_of(want)))
+            with Rounded():
+                rounded = subject.original(*map(torch.from_numpy, call)).numpy()
+            rounded_errors.append(error_of(rounded, want, scales_of(want)))
             changed += bool(subject.read and subject.read(got) != subject.read(want))
     transcripts = f"{changed} of {count} transcripts changed" if subject.read else ""
     print(
         f"| {name} | {report.float16_share or 0:.1%} | {report.crossings} | {np.median(errors):.1e} | "
-        f"{max(errors):.1e} | {seconds:.0f} s | {transcripts}\n",
+        f"{max(errors):.1e} | {sum(error > LIMIT for error in errors)} | {np.median(rounded_errors):.1e}, "
+        f"{max(rounded_errors):.1e} | {seconds:.0f} | {transcripts}\n",
         flush=True,
     )
     is_right = np.isfinite(errors).all() if subject.read else max(errors) <= LIMIT
@@ -198,7 +215,7 @@ def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print("| Model | Float16 | Crossings | Median error | Worst error | Conversion |")
+    print("| Model | Float16 | Crossings | Median | Worst | Past the limit | PyTorch, rounded | Seconds |")
     with torch.no_grad():
         missed = [name for name in options.names or SUBJECTS if not judge(name, options.inputs)]
     if missed:

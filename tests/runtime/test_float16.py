@@ -295,6 +295,36 @@ def test_choices_flip_only_at_near_ties_and_the_report_names_them():
     assert not mlxbridge.verify(program, lambda x: routed(x + 0.02), x)
 
 
+def test_sharp_attention_is_float32_under_a_metric_too_and_the_report_names_it():
+    def attend(x):
+        hidden = mx.fast.layer_norm(mx.tanh(x) @ W[0], None, None, 1e-5)
+        # An offset that all keys share changes no weight, but takes the scores' digits.
+        scores = hidden @ W[1] @ (hidden @ W[2] + 500).T / 8
+        return mx.softmax(scores, axis=-1) @ hidden @ W[3]
+
+    program = mlxbridge.convert(attend, X, metric=lambda got, want: 0)
+    assert dtypes_of(program, "softmax") == ["fp32"] and dtypes_of(program, "linear")[0] == "fp16"
+    assert [choice.split()[0] for choice in program.report.choices] == ["Softmax"]
+    for seed in range(1, 6):
+        assert_close(program(noise(4, 32, seed=seed)), attend(noise(4, 32, seed=seed)), 1e-2)
+
+
+@pytest.mark.parametrize("gelu", [nn.gelu, lambda x: 0.5 * x * (mx.erf(x * 0.5**0.5) + 1)])
+def test_a_gelu_keeps_the_digits_of_its_negative_tail(gelu):
+    def tail(x):
+        return gelu(mx.tanh(x) @ W[0] / 4 - 3) @ W[1]
+
+    program = mlxbridge.convert(tail, X, verify=False)
+    assert dtypes_of(program, "gelu") == ["fp16"]
+    assert_close(program(-X), tail(-X), 1e-2)
+
+
+@pytest.mark.parametrize(("inner", "one", "outer"), [(1, 1, 2), (2**0.5, 2, 2), (2**0.5, 1, 3)])
+def test_what_only_looks_like_a_gelu_is_left_alone(inner, one, outer):
+    fn = between(lambda x: x * (one + mx.erf(x / inner)) / outer)
+    assert_close(mlxbridge.convert(fn, X, verify=False)(X), fn(X), 3e-3)
+
+
 def test_a_slowly_decaying_state_does_not_stick():
     def step(x, state):
         state = 0.999 * state + x @ mx.eye(32) / 1000

@@ -68,6 +68,7 @@ OPS.update(
     ceil=_ceil,
     exp2=lambda result, x: ai.broadcasting_pow(number(2, result), x),
     floor=_floor,
+    gelu=lambda result, x, mode: ai.gelu(x),
     select=lambda result, cond, a, b: where(cond, a, b),
 )
 

@@ -22,8 +22,12 @@ from mlxbridge.lowering.expr.views import (
 
 _COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
 _LOGICAL = frozenset({"logical_and", "logical_or", "logical_xor", "logical_not"})
-# Their default epsilons change results. Adding -0.0 changes nothing, not even the sign of a zero.
-_WITH_EPSILON = frozenset({"log", "rsqrt"})
+# The default epsilons change results. Adding -0.0 changes nothing, not even the sign of a zero.
+_PARAMS: dict[str, dict[str, Any]] = {
+    "gelu": {"mode": "EXACT"},
+    "log": {"epsilon": -0.0},
+    "rsqrt": {"epsilon": -0.0},
+}
 # A right operand that changes nothing. Adding zero to a float does change the sign of a zero.
 _NEUTRAL = {"mul": 1, "real_div": 1, "floor_div": 1, "sub": 0}
 # Arithmetic on constant indices is done here.
@@ -41,8 +45,7 @@ def apply(op: str, *operands: Operand) -> Var:
     if op in _FOLDED and xs[0].dtype == "int32" and all(x.is_constant for x in xs):
         return constant(_FOLDED[op](*(np.asarray(x.data, np.int64) for x in xs)), dtype)
     bounds = _RANGES[op](*(x.bounds for x in xs)) if dtype == "int32" else INT32
-    params = {"epsilon": -0.0} if op in _WITH_EPSILON else {}
-    return _build(op, ("x", "y"), xs, dtype, params, bounds)
+    return _build(op, ("x", "y"), xs, dtype, {**_PARAMS.get(op, {})}, bounds)
 
 
 def maximum(x: Operand, y: Operand) -> Var:

@@ -23,7 +23,7 @@ _MARGIN = 0.5
 _COSTLY_MARGIN = 0.8
 # It also magnifies rounding on made-up inputs, so there a few tolerances do not show a limit.
 _COSTLY_SLACK = 5
-# Float32 may take this share of the multiplications, or this many, to spare a function a limit.
+# Float32 may take this share of the multiplications, or this many, when no trial has failed.
 _CHEAP_SHARE = 0.04
 _CHEAP_COUNT = 10_000_000
 # How many of the failing trials steer a search.
@@ -74,11 +74,35 @@ class Tuner:
         for trial in self.trials if has_trunk else ():
             for node, size in checker.reference[trial].steep_sizes.items():
                 self._steep_sizes[node] = max(size, self._steep_sizes.get(node, 0))
-        # A deep model has such spots and is trained to bear them. Whether it does, its examples will show.
-        steep = [node for node, size in self._steep_sizes.items() if size > STEEP_SIZE]
-        if steep and self._is_strict:
-            float16 = self._draft.without(self._draft.flow.before(steep))
-            self.precisions = replace(self.precisions, float16=float16)
+        self._steep = [node for node, size in self._steep_sizes.items() if size > STEEP_SIZE]
+        if self._steep:
+            self.precisions = replace(self.precisions, float16=self._draft.without(self._feeding_steep()))
+
+    def _feeding_steep(self) -> set[Node]:
+        """The nodes whose rounding a steep function would magnify.
+
+        A deep model is trained to bear some error in a layer's input, so there it is the last layers alone.
+        """
+        flow = self._draft.flow
+        if self._is_strict:
+            return flow.before(self._steep)
+        near = flow.before(self._steep, lambda node: not flow.is_layer(node)).union(self._steep)
+        near.update([maker for node in near for maker in flow.makers(node)])
+        return near if self._is_cheap(near) else set()
+
+    def _is_cheap(self, nodes: Set[Node]) -> bool:
+        total = sum(map(multiplications, self._draft.flow.graph.nodes))
+        return sum(map(multiplications, nodes)) <= max(_CHEAP_COUNT, _CHEAP_SHARE * total)
+
+    @property
+    def sharp_choices(self) -> list[str]:
+        """The steep functions that float16 still leads to. Each all but picks one of its operands or ends."""
+        rounded = self._draft.flow.after(self.precisions.float16) if self._steep else ()
+        return [
+            f"{node} on values of about {self._steep_sizes[node]:,.0f}"
+            for node in self._steep
+            if node.inputs[0] in rounded
+        ]
 
     @property
     def _margin(self) -> float:
@@ -218,10 +242,8 @@ class Tuner:
         layers = [node for node in flow.graph.nodes if flow.is_layer(node)]
         later = flow.after(node.output for node in layers)
         first = {node for node in layers if later.isdisjoint(node.inputs) and node.output in float16}
-        cost = sum(map(multiplications, first))
-        is_cheap = cost <= max(_CHEAP_COUNT, _CHEAP_SHARE * sum(map(multiplications, flow.graph.nodes)))
         rest = self._draft.without(first) & float16
-        if not first or not is_cheap or not any(node.output in rest for node in layers):
+        if not first or not self._is_cheap(first) or not any(node.output in rest for node in layers):
             return False
         widened = self.examine(self._written(rest), rest)
         if widened.failing or widened.shortfall > findings.shortfall / 2:

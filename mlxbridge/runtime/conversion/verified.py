@@ -133,7 +133,8 @@ def _reports(
     """Raises if a function disagrees with MLX."""
     reports = {}
     for name, tuner in tuners.items():
-        report = reports[name] = tuner.checker.report(program[name], outcomes[name], tolerance)
+        report = tuner.checker.report(program[name], outcomes[name], tolerance)
+        report = reports[name] = replace(report, choices=[*report.choices, *tuner.sharp_choices])
         if report.ok or report.worst is None:
             continue
         trial = next((trial for trial in tuner.trials if trial.name == report.worst.name), None)
