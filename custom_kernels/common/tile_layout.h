@@ -70,6 +70,12 @@ METAL_FUNC int tile_offset(int row, int column) {
   return (column >> 3) * 128 + row * 8 + (column & 7);
 }
 
+// A lane's elements lie at constant distances from its first, which saves working out each address.
+template <typename Pointer>
+METAL_FUNC Pointer held_place(Pointer tile, int r, int c, Lane lane) {
+  return tile + (lane.first_row * 8 + lane.first_column) + tile_offset(Lane(0).row(r), Lane(0).column(c));
+}
+
 #endif
 
 // value[c][r] is the element at (lane.row(r), lane.column(c)).
@@ -84,7 +90,7 @@ METAL_FUNC Tile read_tile(Pointer data, Lane lane) {
   if (!TRANSPOSED) {
     FOR_HELD_PAIRS(r, c) {
       float pair[2];
-      read_aligned<2>(pair, data + tile_offset(lane.row(r), lane.column(c)));
+      read_aligned<2>(pair, held_place(data, r, c, lane));
       UNROLL for (int i = 0; i < 2; ++i) tile.value[c + i][r] = pair[i];
     }
     return tile;
@@ -104,7 +110,7 @@ METAL_FUNC void write_tile(device T* data, thread const Tile& tile, Lane lane) {
 #else
   FOR_HELD_PAIRS(r, c) {
     const float pair[2] = {tile.value[c][r], tile.value[c + 1][r]};
-    write_aligned<2>(data + tile_offset(lane.row(r), lane.column(c)), pair);
+    write_aligned<2>(held_place(data, r, c, lane), pair);
   }
 #endif
 }
@@ -127,6 +133,6 @@ struct ColumnFactors {
 
   template <typename Pointer>
   METAL_FUNC ColumnFactors(Pointer factors, Lane lane) thread {
-    UNROLL for (int c = 0; c < HELD_COLUMNS; c += 2) read_aligned<2>(value + c, factors + lane.column(c));
+    UNROLL for (int c = 0; c < HELD_COLUMNS; c += 2) read_aligned<2>(value + c, factors + lane.column(0) + Lane(0).column(c));
   }
 };

@@ -147,3 +147,12 @@ struct ChannelGradient {
     return found;
   }
 };
+
+// Writes the gradients of a head's gates and strengths, from each thread's share.
+template <int KIND, int WIDTH, int LANES, typename Gradient>
+METAL_FUNC void write_scalars(
+    device float* dscalars, thread Gradient& gradient, thread const Pack<WIDTH>* dstrength, Board<WIDTH, LANES> board) {
+  if (KIND == MAMBA2) GPU_UNROLL for (int t = 0; t < CHUNK; ++t) gradient.dgate[t] = gradient.dgate[t] * gradient.gate[t];
+  write_totals(dscalars, gradient.dgate, board);
+  write_totals(dscalars + CHUNK, dstrength, board);
+}

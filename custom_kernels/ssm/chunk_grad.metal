@@ -1,4 +1,4 @@
-#include "ssm/chunk_grad.h"
+#include "ssm/team_gradient.h"
 // The gradients of readers, writers and gates, from what the two walks saved. A SIMD group takes one chunk and one
 // block of key channels, for each of a team of heads that share their keys. It brings the segment's first state
 // forwards to its chunk, and the last state's cotangent backwards.
@@ -13,6 +13,7 @@ using Channels = Pack<WIDTH>;
 // A saved state has been rounded once already. A second rounding would show in RWKV7, whose other factors have none.
 using Factor = Left<Packed, is_same_v<Packed, float> || KIND == RWKV7>;
 constexpr int BLOCK = WIDTH * LANES / TILE, BLOCKS = KEY_TILES / BLOCK, SIMDS = THREADS / LANES;
+constexpr bool AS_TILES = !PER_CHANNEL && LANES > 1;
 constexpr int STATE_SIZE = KEY_TILES * TILE_SIZE;
 constexpr int VALUES_SIZE = SEGMENT * R::WRITERS * TILE_SIZE, DREADS_SIZE = SEGMENT * R::READERS * TILE_SIZE;
 constexpr int ROWS_SIZE = CHUNK * Board<WIDTH, LANES>::PITCH, OVERLAPS_SIZE = R::PAIRS * TILE_SIZE;
@@ -45,11 +46,16 @@ start_streams<THREADS>(steps, worker, start_stream, dend_stream, value_stream, d
 
 const Tokens<WIDTH> key_tokens(id.z, chunk, length, key_head, key_heads, channel, size);
 const Tokens<WIDTH> team_tokens(id.z, chunk, length, team, teams, channel, size);
-key_tokens.prefetch_channels(queries, 1, board.lane);
-key_tokens.prefetch_channels(keys, 1, board.lane);
+if (!AS_TILES) key_tokens.prefetch_channels(queries, 1, board.lane);
+if (!AS_TILES) key_tokens.prefetch_channels(keys, 1, board.lane);
 if (KIND == RWKV7) key_tokens.prefetch_channels(probes, 1, board.lane);
 if (KIND == RWKV7) key_tokens.prefetch_channels(feedback_keys, 1, board.lane);
 Channels dquery[CHUNK] = {}, dkey[CHUNK] = {};
+TeamGradient<R, BLOCK> team_gradient = {};
+const size_t team_record = (size_t(id.z) * key_heads + key_head) * chunks + chunk;
+const auto team_vectors = vectors + team_record * R::VECTORS_SIZE + first_tile * TILE_SIZE;
+const auto team_scores = scores + team_record * R::PAIRS * TILE_SIZE;
+if (AS_TILES && block == 0 && board.lane < R::PAIRS * TILE_SIZE / 32) prefetch(team_scores + board.lane * 32);
 
 for (int head = first_head, step = 0; step < steps; ++head) {
   const size_t first_record = (size_t(id.z) * heads + head) * chunks + id.y * SEGMENT;
@@ -84,11 +90,24 @@ for (int head = first_head, step = 0; step < steps; ++head) {
     else products.template add<3>(passages, start, dend, value, dread, lane);
   }
 
+  const auto dscalar = dscalars + (((size_t(id.z) * chunks + chunk) * heads + head) * BLOCKS + block) * 3 * CHUNK;
+  if (KIND != RWKV7) {
+    FOR_HELD(r, c) {
+      const float dskip = KIND == MAMBA2 && block == 0 ? products.overlaps[0].value[c][r] : 0.0f;
+      if (lane.row(r) == lane.column(c)) dscalar[2 * CHUNK + lane.row(r)] = dskip;
+    }
+  }
+  ChannelGradient<WIDTH, R::WRITERS> gradient = {};
+  if (AS_TILES) {
+    team_gradient.add(gradient, products, team_vectors, team_scores, mixer, block == 0, board, lane);
+    write_scalars<KIND>(dscalar, gradient, gradient.dwriter[0], board);
+    continue;
+  }
+
   // From here on a thread has its own channels.
   float head_gate[CHUNK], strength[CHUNK];
   read_aligned<CHUNK>(head_gate, mixer + R::GATES);
   read_aligned<CHUNK>(strength, mixer + R::STRENGTHS);
-  ChannelGradient<WIDTH, R::WRITERS> gradient = {};
   Channels reader[R::READERS][CHUNK];
   GPU_UNROLL for (int t = 0; t < CHUNK; ++t) {
     reader[QUERY][t] = key_tokens.read(queries, t);
@@ -122,26 +141,17 @@ for (int head = first_head, step = 0; step < steps; ++head) {
     }
   }
 
-  const auto dscalar = dscalars + (((size_t(id.z) * chunks + chunk) * heads + head) * BLOCKS + block) * 3 * CHUNK;
-  if (KIND != RWKV7) {
-    for (int t = board.lane; t < CHUNK; t += LANES) {
-      dscalar[2 * CHUNK + t] = KIND == MAMBA2 && block == 0 ? board.memory[t * CHUNK + t] : 0.0f;
-    }
-  }
   Channels dstrength[CHUNK];
   GPU_UNROLL for (int t = 0; t < CHUNK; ++t) {
     dstrength[t] = key_tokens.read(keys, t) * gradient.dwriter[0][t];
     dkey[t] = dkey[t] + (KIND == RWKV7 ? 1.0f : mixer[R::STRENGTHS + t]) * gradient.dwriter[0][t];
-    if (KIND == MAMBA2) gradient.dgate[t] = gradient.dgate[t] * gradient.gate[t];
     if (KIND == RWKV7) team_tokens.write(dfeedback_keys, t, gradient.dwriter[R::FED_BACK][t]);
     if (PER_CHANNEL) head_tokens.write(dgates, t, gradient.dgate[t]);
   }
-  if (KIND != RWKV7) {
-    write_totals(dscalar, gradient.dgate, board);
-    write_totals(dscalar + CHUNK, dstrength, board);
-  }
+  if (KIND != RWKV7) write_scalars<KIND>(dscalar, gradient, dstrength, board);
 }
 
+if (AS_TILES) team_gradient.finish(dquery, dkey, team_vectors, board, lane);
 GPU_UNROLL for (int t = 0; t < CHUNK; ++t) {
   team_tokens.write(dqueries, t, dquery[t]);
   team_tokens.write(dkeys, t, dkey[t]);

@@ -30,7 +30,7 @@ _WALK = Kernel(
 )
 _GRAD = Kernel(
     "ssm/chunk_grad",
-    inputs=(*_SCORES.inputs, "vectors", "mixers", "kept", "starts", "values", "dends", "dreads"),
+    inputs=(*_SCORES.inputs, "vectors", "mixers", "kept", "scores", "starts", "values", "dends", "dreads"),
     outputs=("dqueries", "dkeys", "dprobes", "dfeedback_keys", "dgates", "dscalars"),
 )
 _TOKEN_WALK = Kernel(
@@ -51,6 +51,7 @@ _MIXER_SCALARS = 72
 # A thread keeps its share of a row of the state in registers, and the code is unrolled over it.
 _LARGEST_KEY = 512
 _SOLVED_HEADS = THREADS // _TILE
+_SCORED_TILES = 8
 _TOKEN_ROWS = 4
 _TOKEN_GRAD_ROWS = 16
 # Large enough that Metal does not make it `constant`.
@@ -238,7 +239,7 @@ class Recurrence:
         return self.heads
 
     def _records(self, chunks: int) -> Arrays:
-        """Each chunk's packed vectors, mixers, and decays per channel."""
+        """Each chunk's packed vectors, mixers, decays per channel, and scores."""
         if self.target == "cuda" and not _has_tensor_cores():
             raise CannotLaunch("the kernels need the tensor cores of Ampere or later")
         pairs = self.readers * self.writers
@@ -247,6 +248,8 @@ class Recurrence:
         else:
             heads, vectors = self.key_heads, 2
         lead = self.batch, heads, chunks
+        # One SIMD group would have too few registers for all channels.
+        is_crowded = self.key_tiles * self.writers > _SCORED_TILES and self.key_tiles % 4 == 0
         packed, scores, kept = _SCORES(
             self.target,
             [*self._key_vectors, self.gates],
@@ -256,7 +259,7 @@ class Recurrence:
                 ((*lead, self.key_tiles * _TILE), mx.float32) if self.per_channel else _UNUSED,
             ],
             groups=(heads, chunks, self.batch),
-            threads=SIMD_WIDTH,
+            threads=SIMD_WIDTH * (2 if is_crowded else 1),
             template={**self.rule, "WIDTH": pack_width(self.target)},
             sizes={"H": heads, "HK": self.key_heads, "DK": self.size},
         )
@@ -268,7 +271,7 @@ class Recurrence:
             threads=THREADS,
             template={**self.rule, "KEY_TILES": 1, "HEADS_PER_GROUP": _SOLVED_HEADS},
         )
-        return packed, mixers, kept
+        return packed, mixers, kept, scores
 
     def _walk(
         self,
@@ -291,7 +294,7 @@ class Recurrence:
         return tuple(
             _WALK(
                 self.target,
-                [*records, values, initial],
+                [*records[:3], values, initial],
                 [output, last, *saved],
                 groups=(ceil_div(self.row_tiles, tiles_per_group), self.heads, self.batch),
                 threads=tiles_per_group * SIMD_WIDTH,
