@@ -33,6 +33,7 @@ def case(name, sos, x, zi=None, **options):
     [
         case("frames in pieces", wandering(3, 13, 2), noise((3, 13 * 300)), noise((2, 3, 2))),
         case("every sample", wandering(1100, 1), noise(1100), noise((1, 2))),
+        case("several groups of segments", wandering(2, 9001, 1), noise((2, 9001)), noise((1, 2, 2))),
         case("one sample", wandering(1, 1), noise(1), noise((1, 2))),
         case("a filter for each row", wandering(5, 1, 1, 2), noise((2, 77))),
         case("complex", wandering(2, 1), complex_noise((2, 60)), complex_noise((1, 2, 2)), paths=UNEMULATED),

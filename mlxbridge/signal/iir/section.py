@@ -2,6 +2,7 @@
 
 from functools import reduce
 from itertools import zip_longest
+from math import isqrt
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -26,7 +27,7 @@ _SECTION = Kernel(
 _TABLE_COLUMNS = 20
 _SEGMENT = 128  # the most samples that a thread runs through, in which the rounding of a pole builds up
 _COLUMNS, _GRADIENT_COLUMNS = 32, 16  # samples that a GPU stages at once; a gradient stages three arrays
-_RUN = 32  # maps that a GPU's thread takes in turn
+_RUN, _CARRIERS = 32, 256  # the most maps that a GPU's thread takes in turn, and the threads in a group
 _TILE = 64
 _HELD = 16  # segments or entries that the CPU takes side by side
 _FEW_SEGMENTS = 4
@@ -195,20 +196,24 @@ class _Pass(NamedTuple):
     def _carried(self, maps: mx.array, start: mx.array) -> mx.array:
         """The state before each of the maps [rows, count, 6], and after the last."""
         rows, count, _ = maps.shape
-        span, tile = (count, 1) if self.target == "cpu" else (_RUN, _TILE)
-        runs = ceil_div(count, span)
+        if self.target == "cpu":
+            span, groups = count, 1
+        else:
+            # A group's first thread goes through all the runs, so they are about as many as they are long.
+            span = min(isqrt(count // 2) + 1, _RUN)
+            groups = ceil_div(count, span * _CARRIERS)
 
         def launch(starts: mx.array, summary: bool) -> mx.array:
             return _CARRY(
                 self.target,
                 [maps, starts, integers(span)],
-                [((rows, runs, 6) if summary else (rows, count + 1, 2), mx.float32)],
-                groups=(ceil_div(rows * runs, tile), 1, 1),
-                threads=_TILE,
-                template={"TILE": tile, "SUMMARY": summary},
+                [((rows, groups, 6) if summary else (rows, count + 1, 2), mx.float32)],
+                groups=(rows * groups, 1, 1),
+                threads=_CARRIERS,
+                template={"SUMMARY": summary},
             )[0]
 
-        return launch(self._carried(launch(start, summary=True), start) if runs > 1 else start, summary=False)
+        return launch(self._carried(launch(start, summary=True), start) if groups > 1 else start, summary=False)
 
 
 def _launch(
