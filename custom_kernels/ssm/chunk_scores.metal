@@ -1,21 +1,21 @@
 #include "ssm/chunk.h"
 // For one chunk: packs its readers and writers into `vectors`, and writes `scores` [pair, reading token, writing
 // token] for the writes that each read can see. PER_CHANNEL, both include the decays, and `kept` gets the chunk's.
-// Groups: (head, chunk, batch). The heads are the keys' unless PER_CHANNEL.
+// Groups, of one SIMD group: (head, chunk, batch). The heads are the keys' unless PER_CHANNEL.
 
 using R = Rule<KIND, PER_CHANNEL, KEY_TILES>;
 using Channels = Pack<WIDTH>;
-constexpr int ACROSS = WIDTH * THREADS, PARTS = R::PADDED_KEY / ACROSS;
+constexpr int ACROSS = WIDTH * LANES, PARTS = R::PADDED_KEY / ACROSS;
 constexpr int AHEAD = KIND == RWKV7 ? 1 : 3;  // tokens in flight, for which RWKV7 has few registers left
-threadgroup float memory[R::PAIRS * CHUNK * Board<WIDTH, THREADS>::PITCH];
+threadgroup float memory[R::PAIRS * CHUNK * Board<WIDTH, LANES>::PITCH];
 
 const uint3 id = threadgroup_position_in_grid;
-const uint lane = thread_index_in_threadgroup;
+const uint lane = thread_index_in_simdgroup;
 const int length = keys_shape[1], key_heads = HK ? HK : keys_shape[2], size = DK ? DK : keys_shape[3];
 const int heads = H ? H : threadgroups_per_grid.x, key_head = id.x / (heads / key_heads);
 const size_t record = (size_t(id.z) * heads + id.x) * threadgroups_per_grid.y + id.y;
 const Channels one = filled<WIDTH>(1.0f);
-const Board<WIDTH, THREADS> board{memory, lane};
+const Board<WIDTH, LANES> board{memory, lane};
 const auto packed = vectors + record * R::VECTORS_SIZE;
 
 #define KEY_TOKENS(part) Tokens<WIDTH>(id.z, id.y, length, key_head, key_heads, part * ACROSS + lane, size)
@@ -70,14 +70,14 @@ GPU_UNROLL for (int t = -AHEAD; t < CHUNK; ++t) {
     }
   }
 
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  GPU_UNROLL for (int first = 0; first < R::PAIRS * CHUNK; first += THREADS) {
+  board.wait();
+  GPU_UNROLL for (int first = 0; first < R::PAIRS * CHUNK; first += LANES) {
     const int row = first + lane, pair = row / CHUNK, s = row % CHUNK;
     if (pair < R::PAIRS && s < R::writes_before(pair / R::WRITERS, t)) {
       scores[(record * R::PAIRS + pair) * TILE_SIZE + t * CHUNK + s] = board.total(row);
     }
   }
-  threadgroup_barrier(mem_flags::mem_threadgroup);
+  board.wait();
 }
 
 UNROLL for (int part = 0; part < PARTS; ++part) {

@@ -10,7 +10,7 @@ from itertools import repeat
 
 import mlx.core as mx
 import torch
-from harness import ON_GPU, WrongResult, checked_error, latency, measure, peak_memory, print_table
+from harness import ON_GPU, WrongResult, checked_error, latency, measure, peak_memory, print_table, throughput
 from mlx_lm.models import gated_delta, rwkv7
 from scan_workloads import DEVICE, SCANS
 
@@ -19,6 +19,7 @@ import mlxbridge
 # Of the largest value, between two results that were each rounded to bfloat16 several times.
 AGREEMENT = 4e-2
 CHECKED_TOKENS = 512
+QUEUED_CALLS = 32
 
 
 def to_mlx(x):
@@ -53,6 +54,11 @@ def peer_training(function, inputs, dy):
 
 def peer_latency(call):
     return measure(lambda: (call(), torch.cuda.synchronize()))
+
+
+def peer_throughput(call):
+    """Milliseconds per call where, as in a model, only the last of many is waited for."""
+    return peer_latency(lambda: [call().shape for _ in range(QUEUED_CALLS)]) / QUEUED_CALLS
 
 
 def peer_memory(call):
@@ -99,6 +105,8 @@ def speed_rows(scan):
             size = f"B {batch}, L {length}, {scan.heads.format(*heads)}"
             memory = peak_memory(ours), min(map(peer_memory, peers))
             yield size, work, ours_ms, peer_ms, f"{peer_ms / ours_ms:.1f}×", f"{target}×", *memory
+        ours_ms, peer_ms = throughput(forward[0], calls=4), min(map(peer_throughput, forward[1]))
+        yield size, "forward, queued", ours_ms, peer_ms, f"{peer_ms / ours_ms:.1f}×", "", "", ""
         mx.clear_cache()
         torch.cuda.empty_cache()
 

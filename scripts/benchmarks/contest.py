@@ -23,6 +23,8 @@ SLOPE_LIMIT = 2.5e-4
 PEER_LIMIT = 2e-2
 # A peer whose one call is this many times slower than the best, or this slow, is not timed again.
 _HOPELESS, _SLOW_MS = 3, 300
+# A call as short as this may have met a pause, so it always is.
+_SHORT_MS = 10
 # One that is this slow on small inputs would take minutes, or all memory, on the others.
 _SLOW_WHEN_SMALL_MS = 25 if ON_GPU else 250
 _SECONDS = 0.03 if ON_GPU else 0.15
@@ -159,4 +161,4 @@ class Contest:
             return
         once = time_once(call)
         worth_repeating = once < min(_HOPELESS * min(times.values(), default=once), _SLOW_MS)
-        times[name] = measure(call, _SECONDS, min) if worth_repeating else once
+        times[name] = measure(call, _SECONDS, min) if worth_repeating or once < _SHORT_MS else once
