@@ -51,7 +51,6 @@ _MIXER_SCALARS = 72
 # A thread keeps its share of a row of the state in registers, and the code is unrolled over it.
 _LARGEST_KEY = 512
 _SOLVED_HEADS = THREADS // _TILE
-_SCORED_TILES = 8
 _TOKEN_ROWS = 4
 _TOKEN_GRAD_ROWS = 16
 # Large enough that Metal does not make it `constant`.
@@ -248,8 +247,6 @@ class Recurrence:
         else:
             heads, vectors = self.key_heads, 2
         lead = self.batch, heads, chunks
-        # One SIMD group would have too few registers for all channels.
-        is_crowded = self.key_tiles * self.writers > _SCORED_TILES and self.key_tiles % 4 == 0
         packed, scores, kept = _SCORES(
             self.target,
             [*self._key_vectors, self.gates],
@@ -259,7 +256,7 @@ class Recurrence:
                 ((*lead, self.key_tiles * _TILE), mx.float32) if self.per_channel else _UNUSED,
             ],
             groups=(heads, chunks, self.batch),
-            threads=SIMD_WIDTH * (2 if is_crowded else 1),
+            threads=SIMD_WIDTH,
             template={**self.rule, "WIDTH": pack_width(self.target)},
             sizes={"H": heads, "HK": self.key_heads, "DK": self.size},
         )
