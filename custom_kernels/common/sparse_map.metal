@@ -10,6 +10,9 @@ const auto rows = x + first_row * inputs;
 
 for (size_t j = first + thread_position_in_threadgroup.x; j < end; j += THREADS) {
   float sums[ROWS] = {};
+#if defined(__METAL_VERSION__) || defined(__CUDA_ARCH__)
+#pragma unroll 4  // a GPU then waits for several entries' loads at once
+#endif
   for (int p = starts[j]; p < starts[j + 1]; ++p) {
     const auto column = rows + columns[p];
     const float weight = weights[p];

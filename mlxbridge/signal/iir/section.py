@@ -213,7 +213,9 @@ class _Pass(NamedTuple):
                 template={"SUMMARY": summary},
             )[0]
 
-        return launch(self._carried(launch(start, summary=True), start) if groups > 1 else start, summary=False)
+        return launch(
+            self._carried(launch(start, summary=True), start) if groups > 1 else start, summary=False
+        )
 
 
 def _launch(
