@@ -1,6 +1,7 @@
 """Float16 programs are right on inputs that conversion never saw: by rule, scaling or repair."""
 
 import importlib
+from functools import reduce
 from pathlib import Path
 
 import mlx.core as mx
@@ -322,6 +323,11 @@ def test_a_gelu_keeps_the_digits_of_its_negative_tail(gelu):
 @pytest.mark.parametrize(("inner", "one", "outer"), [(1, 1, 2), (2**0.5, 2, 2), (2**0.5, 1, 3)])
 def test_what_only_looks_like_a_gelu_is_left_alone(inner, one, outer):
     fn = between(lambda x: x * (one + mx.erf(x / inner)) / outer)
+    assert_close(mlxbridge.convert(fn, X, verify=False)(X), fn(X), 3e-3)
+
+
+def test_a_long_chain_of_scalings_converts():
+    fn = between(lambda x: reduce(lambda y, i: y * (2.0, 0.5)[i % 2], range(1500), x))
     assert_close(mlxbridge.convert(fn, X, verify=False)(X), fn(X), 3e-3)
 
 

@@ -75,7 +75,7 @@ def _fits(points: int) -> bool:
 def _own(target: Target, x: mx.array) -> mx.array:
     rows, points = len(x), x.shape[1] // 2
     # Enough rows fill the vectors by themselves. Otherwise a row is a matrix, whose columns do.
-    if points < _FEWEST_TO_SPLIT or (points <= _MOST_POINTS and rows >= _SIDE // 2):
+    if points < _FEWEST_TO_SPLIT or (points <= _MOST_POINTS and rows > _SIDE // 2):
         return _pass(target, x, points, rows, from_rows=True, to_rows=True)
     first, second = _split(points)
     x = _pass(target, x, first, second, from_rows=False, to_rows=True)
