@@ -133,6 +133,8 @@ struct ColumnFactors {
 
   template <typename Pointer>
   METAL_FUNC ColumnFactors(Pointer factors, Lane lane) thread {
-    UNROLL for (int c = 0; c < HELD_COLUMNS; c += 2) read_aligned<2>(value + c, factors + lane.column(0) + Lane(0).column(c));
+    UNROLL for (int c = 0; c < HELD_COLUMNS; c += 2) {
+      read_aligned<2>(value + c, factors + lane.column(0) + Lane(0).column(c));
+    }
   }
 };

@@ -98,7 +98,11 @@ struct TeamGradient {
   // Gives each thread its own channel of the two gradients.
   template <int WIDTH, int LANES, typename Packed>
   METAL_FUNC void finish(
-      thread Pack<WIDTH>* dquery, thread Pack<WIDTH>* dkey, const device Packed* packed, Board<WIDTH, LANES> board, Lane lane) thread {
+      thread Pack<WIDTH>* dquery,
+      thread Pack<WIDTH>* dkey,
+      const device Packed* packed,
+      Board<WIDTH, LANES> board,
+      Lane lane) thread {
     using Factor = Left<float, is_same_v<Packed, float>>;
     UNROLL for (int i = 0; i < R::READERS; ++i) {
       board.wait();

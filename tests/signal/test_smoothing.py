@@ -47,6 +47,19 @@ def test_any_window_and_mode(data, window, deriv, mode):
     assert_close(*results, 2e-5)
 
 
+@given(data=st.data(), window=st.integers(2, 24))
+def test_the_gradient_is_the_transpose_at_any_length(data, window):
+    length, order = data.draw(st.integers(window, 4 * window)), data.draw(st.integers(0, min(window - 1, 4)))
+    cotangent = noise(length)
+    matrix = scipy.savgol_filter(np.eye(length), window, order)
+    _, (gradient,) = mx.vjp(
+        lambda x: signal.savgol_filter(x, window, order),
+        [mx.zeros(length)],
+        [mx.array(cotangent, mx.float32)],
+    )
+    assert_close(gradient, matrix @ cotangent, 2e-5)
+
+
 def test_a_polynomial_of_high_degree_passes_a_long_window_unchanged():
     x = np.polynomial.Chebyshev.basis(12)(np.linspace(-1, 1, 3000))
     assert_close(signal.savgol_filter(x, 1001, 12), x, 2e-5)
