@@ -24,6 +24,14 @@ def with_layers(graph: Graph) -> Graph:
     return Graph(graph.inputs, nodes, graph.outputs).pruned()
 
 
+def variable_and_number(node: Node) -> tuple[Value, float] | None:
+    """The operands of a sum, product or quotient, if one of them is a single number, and not the dividend."""
+    for x, number in [node.inputs, node.inputs[::-1]][: 1 if node.op == "Divide" else 2]:
+        if number.data is not None and number.size == 1 and number.is_float:
+            return x, float(number.data.reshape(()))
+    return None
+
+
 class _Finder:
     def __init__(self, graph: Graph) -> None:
         self._producers = graph.producers()
@@ -88,10 +96,8 @@ class _Finder:
         """`value` as a variable and the number that `op` combined it with, apart from reshapes."""
         value = self._before(value, "Reshape")
         node = self._maker(value, op)
-        orders = [node.inputs, node.inputs[::-1]] if node else []
-        for x, number in orders[: 1 if op == "Divide" else 2]:
-            if number.data is not None and number.size == 1:
-                return self._before(x, "Reshape"), float(number.data.reshape(()))
+        if found := node and variable_and_number(node):
+            return self._before(found[0], "Reshape"), found[1]
         return value, neutral
 
     def _is_square(self, value: Value, x: Value) -> bool:

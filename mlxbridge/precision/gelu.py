@@ -9,6 +9,7 @@ from math import isclose, sqrt
 
 from mlxbridge.accuracy import RESOLUTION
 from mlxbridge.graph import Graph, Node, Value
+from mlxbridge.graph.patterns import variable_and_number
 from mlxbridge.precision.ranges import Range
 from mlxbridge.precision.scaling import fits_unscaled
 
@@ -40,7 +41,7 @@ class _Finder:
         self._makers[y] = node
         if node.op not in ("Divide", "Multiply"):
             return None
-        if (found := _with_number(node)) and found[1]:
+        if (found := variable_and_number(node)) and found[1]:
             source, factor = self._as_multiple(found[0])
             self._multiples[y] = source, factor / found[1] if node.op == "Divide" else factor * found[1]
         source, outer = self._as_multiple(y)
@@ -54,7 +55,7 @@ class _Finder:
     def _is_gate(self, gate: Value, x: Value) -> bool:
         """Whether it is 1 + erf(x / √2)."""
         total = self._maker(gate, "Add")
-        terms = total and _with_number(total)
+        terms = total and variable_and_number(total)
         erf = self._maker(terms[0], "Erf") if terms and terms[1] == 1 else None
         if erf is None:
             return False
@@ -68,11 +69,3 @@ class _Finder:
     def _maker(self, y: Value, op: str) -> Node | None:
         node = self._makers.get(y)
         return node if node and node.op == op else None
-
-
-def _with_number(node: Node) -> tuple[Value, float] | None:
-    """The operands of a binary node, if the second is one number or the node commutes and the first is."""
-    for x, number in [node.inputs, node.inputs[::-1]][: 1 if node.op == "Divide" else 2]:
-        if number.data is not None and number.size == 1 and number.is_float:
-            return x, float(number.data.reshape(()))
-    return None
