@@ -5,7 +5,7 @@ import scipy.signal as scipy
 from against_scipy import KERNELS, complex_noise, noise
 from hypothesis import given
 from hypothesis import strategies as st
-from parity import PATHS, Case, assert_close, on_path, parity, wide
+from parity import KERNEL_PATHS, PATHS, Case, assert_close, on_path, parity, wide
 
 from mlxbridge import signal
 from mlxbridge.reference import signal as reference
@@ -83,6 +83,15 @@ def test_transforms(path):
         assert_close(mx.compile(signal.sosfilt_varying)(sos, x), expected, 1e-5)
         assert_close(mx.vmap(signal.sosfilt_varying)(sos, x), expected, 1e-5)
         assert_close(mx.vmap(signal.sosfilt_varying, (0, None))(sos, x[0])[0], expected[0], 1e-5)
+
+
+@pytest.mark.parametrize("path", KERNEL_PATHS)
+def test_a_slow_pole_remembers_across_groups_of_segments(path):
+    frames, x = 20_001, noise(20_001)
+    sos = np.float32([[1, 0, 0, 1, -0.9999, 0]])
+    with on_path(path):
+        y = signal.sosfilt_varying(np.broadcast_to(sos, (frames, 1, 6)), x)
+        assert_close(y, scipy.sosfilt(np.float64(sos), x), 2e-5)
 
 
 def test_an_empty_batch():
